@@ -1,0 +1,1 @@
+"""One random forest across sites that cannot pool their rows."""

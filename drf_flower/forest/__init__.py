@@ -1,0 +1,1 @@
+"""The engine: binning, growing, predicting and the model file."""

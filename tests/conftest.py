@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Flower reads these when it is imported.
+os.environ.update(
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+)
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data sets, which is not part of the repository."""
+    folder = Path(os.environ.get("DRF_FLOWER_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the real data sets are absent: set DRF_FLOWER_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def scratch_site_state(tmp_path, monkeypatch):
+    """Keeps guarded sites' secrets, ledgers and logs out of the user's home folder."""
+    monkeypatch.setenv("DRF_FLOWER_STATE", str(tmp_path / "site-state"))
