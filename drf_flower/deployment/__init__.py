@@ -1,0 +1,1 @@
+"""What sites and a coordinator on separate machines need around Flower."""

@@ -1,0 +1,168 @@
+"""A SuperNode that runs one installed ClientApp, whatever app the coordinator submits.
+
+It speaks Flower's Fleet API and calls the ClientApp in its own process. It never downloads the
+submitted bundle, starts no process and listens on no port.
+"""
+
+import logging
+import pkgutil
+import signal
+import time
+from collections.abc import Callable
+from functools import lru_cache, partial
+from http import HTTPStatus
+from pathlib import Path
+
+import httpx
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+from cryptography.x509 import load_pem_x509_certificates
+from flwr.app import Context, Error, Message, RecordDict, UserConfig
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+from flwr.proto.message_pb2 import ObjectTree
+from flwr.supercore.address import parse_address
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_tree,
+    no_object_id_recompute,
+)
+from flwr.supercore.inflatable.inflatable_utils import (
+    pull_and_inflate_object_from_tree,
+    push_objects,
+)
+from flwr.supercore.run import RunNotRunningException
+from flwr.supernode.fleet_http_connection import http_request_response
+
+FAILURE_REASON = "The site could not answer. Its own log says why."
+_POLL_SECONDS = 0.5
+_RUNS_REMEMBERED = 16  # nodes are not told when a run ends
+
+_log = logging.getLogger("flwr")
+
+
+def run_supernode(
+    client_app_ref: str,
+    superlink: str,
+    *,
+    private_key: Path,
+    root_certificates: Path | None = None,
+    node_config: UserConfig | None = None,
+) -> None:
+    """Answer the SuperLink at `host:port` with the app `module:name` until Ctrl-C or SIGTERM.
+
+    TLS is always on; without `root_certificates`, public authorities are trusted. The app's
+    `context.run_config` is empty, since it would come from the submitted bundle.
+    """
+    if "/" in superlink or not parse_address(superlink):
+        raise ValueError(f"the SuperLink's address must be HOST:PORT, not {superlink!r}")
+    key = _read_key(private_key)
+    trusted = _read_certificates(root_certificates) if root_certificates else None
+    app = pkgutil.resolve_name(client_app_ref)
+    if not isinstance(app, ClientApp):
+        raise ValueError(f"{client_app_ref} is not a ClientApp")
+
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
+    try:
+        _serve(app, superlink, key, trusted, node_config or {})
+    except KeyboardInterrupt as stop:
+        # Flower interrupts its own process when the SuperLink refuses the key.
+        cause = stop.__context__
+        if (
+            isinstance(cause, httpx.HTTPStatusError)
+            and cause.response.status_code == HTTPStatus.UNAUTHORIZED
+        ):
+            raise ValueError(
+                f"{superlink} refused the key {private_key}: ask the coordinator to register "
+                "its public key, and check this machine's clock"
+            ) from None
+        _log.info("Stopped")
+    else:
+        raise ConnectionError(f"lost the connection to {superlink}")
+
+
+def _serve(
+    app: ClientApp,
+    superlink: str,
+    key: ec.EllipticCurvePrivateKey,
+    trusted: bytes | None,
+    node_config: UserConfig,
+) -> None:
+    """Returns only after a connection error, which Flower logs and swallows."""
+    with http_request_response(superlink, False, trusted, (key, key.public_key())) as connection:
+        node_id, receive, send, _get_run, _get_bundle, pull, push, confirm = connection
+        _log.info("Connected to %s as node %s", superlink, node_id)
+
+        @lru_cache(_RUNS_REMEMBERED)
+        def context_of(run_id: int) -> Context:
+            return Context(run_id, node_id, dict(node_config), RecordDict(), run_config={})
+
+        def exchange(run_id: int, tree: ObjectTree) -> None:
+            request = pull_and_inflate_object_from_tree(
+                tree, partial(pull, run_id), partial(confirm, run_id), return_type=Message
+            )
+            _set_message_id(request, tree.object_id)
+            started = time.monotonic()
+            reply = _answer(app, request, context_of(run_id))
+            _upload(reply, time.monotonic() - started, send, partial(push, run_id))
+
+        while True:
+            try:
+                received = receive()
+            except RunNotRunningException:
+                received = None
+            if received is None:
+                time.sleep(_POLL_SECONDS)
+                continue
+            envelope, tree = received
+            try:
+                exchange(envelope.metadata.run_id, tree)
+            except Exception as error:  # a stopped run or an expired message must not end the node
+                _log.warning("Dropped a message of run %s: %r", envelope.metadata.run_id, error)
+
+
+def _answer(app: ClientApp, request: Message, context: Context) -> Message:
+    try:
+        return app(request, context)
+    except Exception:
+        _log.exception("The client failed in run %s", context.run_id)
+        error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, FAILURE_REASON)
+        return Message(error, reply_to=request)
+
+
+def _upload(
+    reply: Message,
+    seconds: float,
+    send: Callable[[Message, ObjectTree, float], tuple[set[str], str]],
+    push: Callable[[str, str, bytes], None],
+) -> None:
+    _set_message_id(reply, reply.object_id)
+    with no_object_id_recompute():
+        wanted, session = send(reply, get_object_tree(reply), seconds)
+        objects = get_all_nested_objects(reply)
+        push_objects(objects, partial(push, session), object_ids_to_push=wanted)
+
+
+def _set_message_id(message: Message, message_id: str) -> None:
+    message.metadata.__dict__["_message_id"] = message_id  # Flower has no setter
+
+
+def _read_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = load_ssh_private_key(path.read_bytes(), password=None)
+    except (OSError, TypeError, ValueError, UnsupportedAlgorithm) as error:
+        raise ValueError(f"cannot read the private key {path}: {error}") from error
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ValueError(f"{path} is not an ECDSA key, the only kind that Flower accepts")
+    return key
+
+
+def _read_certificates(path: Path) -> bytes:
+    try:
+        pem = path.read_bytes()
+        load_pem_x509_certificates(pem)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read the certificates in {path}: {error}") from error
+    return pem
