@@ -1,0 +1,1 @@
+"""Metrics, the results of a run, and the page that shows them."""
