@@ -94,7 +94,8 @@ def test_a_withheld_class_leaves_only_whole_totals():
 
 def test_accuracy_has_wilsons_interval():
     counts = tally(*scored(50, 3))
-    assert headline(counts)[1:] == pytest.approx(
+    found = headline(counts)
+    assert (found.low, found.high) == pytest.approx(
         binomtest(counts.correct, 50).proportion_ci(method="wilson")
     )
 

@@ -193,7 +193,7 @@ def _tally_classes(
         class_predicted=_withhold(np.bincount(predicted, minlength=n_classes), floor).tolist(),
         rankings=[_rank(scores[:, c], truth == c, floor) for c in range(n_classes) if shown.all()],
         confusion=[
-            (*divmod(int(cell), n_classes), int(count))
+            (int(cell // n_classes), int(cell % n_classes), int(count))
             for cell, count in zip(cells, counts, strict=True)
             if count >= floor
         ],

@@ -1,14 +1,15 @@
 """Metrics and their 95% intervals, from a tally's counts."""
 
 import math
-from typing import NamedTuple
+
+import msgspec
 
 from drf_flower.federation.tally import Tally
 
 _Z = 1.959964
 
 
-class Estimate(NamedTuple):
+class Estimate(msgspec.Struct, frozen=True, order=True):
     value: float
     low: float
     high: float
@@ -65,7 +66,7 @@ def headline(tally: Tally) -> Estimate | None:
     if tally.class_rows:
         return share(tally.correct, tally.rows)
     squared = _mean_estimate(tally.loss, tally.loss_squares, tally.rows)
-    return Estimate(*(math.sqrt(max(bound, 0)) for bound in squared))
+    return Estimate(*(math.sqrt(max(bound, 0)) for bound in msgspec.structs.astuple(squared)))
 
 
 def gain(tally: Tally) -> Estimate | None:

@@ -1,0 +1,135 @@
+"""Turns a run's results into one self-contained HTML page."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from drf_flower.federation.tally import Tally, combine
+from drf_flower.report import wording
+from drf_flower.report.figures import Bars, Figure, HeatMap, Lines, Table
+from drf_flower.report.metrics import Estimate, metrics, recalls
+from drf_flower.report.plots import image
+from drf_flower.report.results import Method, Results, site_summaries
+
+_TOP_FEATURES = 20
+_TOP_MISTAKES = 10
+_MATRIX_AS_TABLE = 10
+_MATRIX_CLASSES = 250
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("drf_flower.report", "."),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    cell=wording.cell, size=wording.size, holding=wording.holding, image=image
+)
+
+
+def render(results: Results) -> str:
+    name, method = results.subject()
+    summary, sites = method.summary(), site_summaries(method)
+    key = "rmse" if any("rmse" in m.summary() for m in results.methods.values()) else "accuracy"
+    verdicts = {name: _verdict(site) for name, site in sites.items() if "federated" in site}
+    bounds = [max(-gain.low, gain.high) for site in sites.values() if (gain := site.get("gain"))]
+    return _TEMPLATES.get_template("page.html").render(
+        results=results,
+        name=name,
+        record=method.training,
+        summary=summary,
+        key=key,
+        metric_names=wording.METRIC_NAMES,
+        chart=_chart(results, key),
+        sites=sites,
+        verdicts=verdicts,
+        verdict_counts=Counter(verdicts.values()),
+        reach=max(bounds, default=0) or 1,
+        detail=_class_detail(method, results.classes),
+        features=heapq.nlargest(_TOP_FEATURES, results.importances.items(), key=lambda f: f[1]),
+    )
+
+
+def _verdict(site: dict[str, Any]) -> str:
+    gain: Estimate | None = site["gain"]
+    if gain is None:
+        return "not compared"
+    return "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unclear"
+
+
+def _chart(results: Results, key: str) -> Bars | None:
+    found = {name: s for name, m in results.methods.items() if key in (s := m.summary())}
+    if len(found) < 2:
+        return None
+    return Bars(
+        f"{wording.METRIC_NAMES[key]} of each method",
+        "RMSE (lower is better)" if key == "rmse" else "Accuracy",
+        {name: summary[key] for name, summary in found.items()},
+        {name: (i.low, i.high) for name, s in found.items() if (i := s.get("interval"))},
+        results.chosen,
+        "Black lines are 95% intervals.",
+    )
+
+
+def _class_detail(method: Method, classes: Sequence[Any]) -> dict[str, Any] | None:
+    counts = method.counts()
+    if not (counts and counts.rows and counts.class_rows):
+        return None
+    labels = [str(label) for label in classes] or list(map(str, range(len(counts.class_rows))))
+    cells = [(n, true, said) for true, said, n in counts.confusion if true != said]
+    mistakes = [[labels[t], labels[p], n] for n, t, p in heapq.nlargest(_TOP_MISTAKES, cells)]
+    complete = [e.federated for e in method.evaluations().values() if e.federated.rankings]
+    return {
+        "labels": labels,
+        "counts": counts,
+        "recalls": recalls(counts),
+        "figures": [_calibration(counts, labels), _confusion(counts, labels)],
+        "mistakes": Table("Most common mistakes", ["True class", "Predicted", "Rows"], mistakes),
+        "complete_sites": sum(part.rows > 0 for part in complete),
+        "complete_auc": metrics(combine(complete)).get("auc") if complete else None,
+    }
+
+
+def _calibration(counts: Tally, labels: list[str]) -> Lines:
+    binary = len(labels) == 2
+    points = [(total / rows, hits / rows) for rows, total, hits in counts.calibration]
+    fewest = min((rows for rows, _, _ in counts.calibration), default=0)
+    return Lines(
+        "Calibration",
+        f"Predicted probability of {labels[1] if binary else 'the predicted class'}",
+        "Share of rows where it was true",
+        {"Model": points, "Perfect": [(0, 0), (1, 1)]},
+        dashed=["Perfect"],
+        caption="Near the dashed line, probabilities can be taken at face value. "
+        f"The smallest group behind a point has {fewest:,} of the {counts.rows:,} test rows.",
+    )
+
+
+def _confusion(counts: Tally, labels: list[str]) -> Table | Figure:
+    hidden = counts.rows - sum(n for _, _, n in counts.confusion)
+    caption = f" Small cells were withheld, so it lacks {hidden:,} of the rows." if hidden else ""
+    shown = sorted(
+        heapq.nlargest(_MATRIX_CLASSES, range(len(labels)), counts.class_rows.__getitem__)
+    )
+    if len(shown) < len(labels):
+        caption += f" Only the {len(shown)} largest of {len(labels):,} classes are drawn."
+    position = {c: i for i, c in enumerate(shown)}
+    matrix = np.zeros((len(shown), len(shown)), dtype=int)
+    for true, said, n in counts.confusion:
+        if true in position and said in position:
+            matrix[position[true], position[said]] = n
+    names = [labels[c] for c in shown]
+    if len(names) <= _MATRIX_AS_TABLE:
+        rows = [
+            [name, *(n or (None if hidden else 0) for n in row)]
+            for name, row in zip(names, matrix.tolist(), strict=True)
+        ]
+        caption = "Test rows by true class (down) and predicted class (across)." + caption
+        return Table("Confusion matrix", ["True class", *names], rows, caption)
+    shares = (matrix / np.maximum(counts.class_rows, 1)[shown, None]).tolist()
+    caption = "Colour is the share of the true class's test rows." + caption
+    return HeatMap("Confusion matrix", "Predicted", "True", names, names, shares, (0, 1), caption)

@@ -1,0 +1,44 @@
+"""How numbers and names are written, on the page and in the terminal."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from rich.filesize import decimal
+
+METRIC_NAMES = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "macro_f1": "Macro F1",
+    "kappa": "Kappa",
+    "auc": "AUC",
+    "brier": "Brier score",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+}
+
+
+def cell(value: Any) -> str:
+    """One value of a table, with no character that a terminal or an SVG file would act on."""
+    if value is None or value != value:
+        return "–"
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if isinstance(value, Integral) or 1000 <= abs(number) < 1e12:
+            return f"{number:,.0f}"
+        return f"{number:.3f}" if 0.001 <= abs(number) < 1000 or not number else f"{number:.2g}"
+    return "".join(letter if letter.isprintable() else " " for letter in str(value))
+
+
+def size(n_bytes: int | None) -> str:
+    return cell(None) if n_bytes is None else decimal(n_bytes)
+
+
+def holding(held: Sequence[Any], classes: Sequence[Any]) -> str:
+    """A site's classes, by naming those it has or, where that is much shorter, those it lacks."""
+    names = dict.fromkeys(map(str, held))
+    lacking = [str(label) for label in classes if str(label) not in names]
+    if len(names) > 8 and len(names) + len(lacking) == len(classes) < 1.5 * len(names):
+        return f"all except {', '.join(lacking)}" if lacking else f"all {len(names)}"
+    return ", ".join(names) or "none named"
