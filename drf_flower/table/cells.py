@@ -1,6 +1,7 @@
 """Turns one column's raw cells into numbers, dates or categories."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
@@ -94,6 +95,17 @@ def infer_kind(cells: pa.ChunkedArray) -> Kind:
     return "category"
 
 
+def doubt(cells: pa.ChunkedArray) -> str | None:
+    """Why text that is read as categories may not be what its writer meant."""
+    values = cells.unique().drop_null().cast(pa.string())
+    if len(pc.utf8_lower(pc.utf8_rtrim(values, ".")).unique()) < len(values):
+        return "some differ only in letter case or a full stop"
+    with_unit = rf"({NUMBER_LIKE})( ?[\pL°/]{{1,6}})?"
+    if len(values) > 2 and pc.mean(_matches(values, with_unit)).as_py() > 0.3:
+        return "many look like numbers"
+    return None
+
+
 def styles(cells: pa.ChunkedArray, kind: Kind) -> tuple[set[str], str | None]:
     """The decimal marks or date orders that the cells prove, and a cell that reads both ways."""
     if is_typed(cells) or kind == "category":
@@ -157,6 +169,8 @@ def respell(cells: pa.ChunkedArray, decimal: str | None) -> pd.Categorical:
 
 def spell(text: str, decimal: str | None) -> str:
     """`1.0` as `1` and `.50` as `0.5`. Codes such as `007` stay as they are."""
+    if not text.isascii():
+        return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
     number = text.replace(",", ".") if decimal == "," else text
     return f"{Decimal(number).normalize() + 0:f}" if _FRACTION.fullmatch(number) else text
 

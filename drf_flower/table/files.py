@@ -164,7 +164,10 @@ class _Reader:
                 if pa.types.is_dictionary(block.columns[column.index].type):
                     column.kind = column.kind or "category"
                 if found.null_count < len(found):
-                    column.kind = column.kind or cells.infer_kind(found)
+                    if column.kind is None:
+                        column.kind = cells.infer_kind(found)
+                        if column.kind == "category" and (doubt := cells.doubt(found)):
+                            self.notes.append(f"Column {column.name!r} holds categories: {doubt}.")
                     samples.append((column, found))
                 elif column.kind is None:
                     empty.append(column)

@@ -1,5 +1,6 @@
 """The options that say how a file is read."""
 
+import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
@@ -24,7 +25,7 @@ class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
 
 def fold(name: str) -> str:
     """The key under which column names match: letter case and stray spaces are ignored."""
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def parse_reading(

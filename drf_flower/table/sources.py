@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import TextIO
 
@@ -24,6 +24,7 @@ from drf_flower.table.reading import Reading, fold
 
 BLOCK_SIZE = 2**23  # characters of text; wide files take up to four times as many
 HEAD_LINES = 100  # in which the separator and the header are looked for
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Block(msgspec.Struct):
@@ -65,8 +66,8 @@ class TextSource:
                 head.append(line)
                 if (size := size + len(line)) > 2**20 and len(head) > 10:
                     break
-        self.separator = reading.separator or max("\t;|,", key=lambda s: _regularity(head, s))
-        rows = list(_records(head, self.separator, start))
+            self.separator = reading.separator or max("\t;|,", key=lambda s: _regularity(head, s))
+            rows = list(islice(_records(chain(head, file), self.separator, start), len(head)))
         filled = [sum(map(bool, row)) for _, _, row in rows]
         if not any(filled):
             raise ValueError(f"the file is empty from line {start + 1} on")
@@ -112,15 +113,16 @@ class TextSource:
             done = sum(1 for _ in islice(file, self.header_end))
             while text := file.read(size) + file.readline():
                 lines = text.count("\n") + (not text.endswith("\n"))
-                for typed in [numbers, ()] if numbers else [()]:
-                    if columns := self._parse_regular(text, lines, typed):
-                        yield Block(columns, np.arange(done + 1, done + lines + 1))
-                        done += lines
-                        break
+                columns = self._parse_regular(text, lines, numbers)
+                if numbers and not columns:
+                    columns = self._parse_regular(text, lines, ())
+                if columns:
+                    block = Block(columns, np.arange(done + 1, done + lines + 1))
+                    done += lines
                 else:
                     # A quoted cell may run on past the block's end.
                     block, done = self._parse_untidy(chain(io.StringIO(text), file), done, lines)
-                    yield block
+                yield _without_totals(block) if len(text) < size else block
 
     def _parse_regular(self, text: str, lines: int, numbers: Collection[int]) -> list[pa.Array]:
         """The columns, at native speed, if each line is one row of data; otherwise nothing."""
@@ -199,23 +201,22 @@ def open_source(path: Path, reading: Reading) -> ParquetSource | TextSource:
 def _records(
     lines: Iterable[str], separator: str, done: int
 ) -> Iterator[tuple[int, int, list[str]]]:
-    """Each record's first line, last line and stripped cells."""
+    """Each record's first line, last line and stripped cells. Reads no line ahead."""
+    lines, again = tee(lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     first = done + 1
-    with suppress(csv.Error):
+    try:
         for row in reader:
             last = done + reader.line_num
-            # An open quote swallows the rows below it into one cell.
-            inner = (line for cell in row for line in cell.split("\n")[1:])
-            if last > first and any(
-                line.count(separator) >= max(1, len(row) - 1) for line in inner
-            ):
-                break
+            taken = list(islice(again, last - first + 1))
+            if last > first:  # an open quote would swallow the rows below it
+                next(csv.reader(taken, reader.dialect, strict=True))
             yield first, last, [cell.strip() for cell in row]
             first = last + 1
-        else:
-            return
-    raise ValueError(f"a cell on line {first} opens a quote and never closes it, or is too long")
+    except csv.Error:
+        raise ValueError(
+            f"a cell on line {first} opens a quote and never closes it, or is too long"
+        ) from None
 
 
 def _regularity(head: list[str], separator: str) -> tuple[int, bool]:
@@ -226,6 +227,18 @@ def _regularity(head: list[str], separator: str) -> tuple[int, bool]:
         widths.update(len(row) for row in rows if row)
     width, count = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
     return (count, False) if width > 1 else (0, separator == ",")
+
+
+def _without_totals(block: Block) -> Block:
+    """Drops a spreadsheet's totals from a file's last block. They leave some cells empty."""
+    if not len(block.positions) or not _TOTAL.fullmatch(str(block.columns[0][-1].as_py())):
+        return block
+    above = [cells[:-1] for cells in block.columns]
+    is_category = above[0].type == pa.string() and block.columns[0][-1] in above[0].unique()
+    if is_category or all(cells[-1].as_py() not in ("", None) for cells in block.columns):
+        return block
+    note = f"Skipped the totals, line {block.positions[-1]}."
+    return Block(above, block.positions[:-1], [*block.skipped, note])
 
 
 def _is_prose(cell: str) -> bool:
