@@ -8,30 +8,16 @@ from pathlib import Path
 
 import msgspec
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    NoEncryption,
-    PrivateFormat,
-    PublicFormat,
-)
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
 LIFETIME = timedelta(days=730)
+_UNENCRYPTED = serialization.NoEncryption()
 _CLOCK_SKEW = timedelta(days=1)
 _AUTHORITY = x509.Name.from_rfc4514_string("CN=drf-flower authority")
 _SERVER = x509.Name.from_rfc4514_string("CN=drf-flower coordinator")
-_SIGNS_CERTIFICATES = x509.KeyUsage(
-    digital_signature=False,
-    content_commitment=False,
-    key_encipherment=False,
-    data_encipherment=False,
-    key_agreement=False,
-    key_cert_sign=True,
-    crl_sign=True,
-    encipher_only=False,
-    decipher_only=False,
-)
+_SIGNS_CERTIFICATES_ONLY = x509.KeyUsage(*[False] * 5, True, False, False, False)
 
 
 class Certificates(msgspec.Struct, frozen=True):
@@ -53,7 +39,7 @@ def write_certificates(folder: Path, host: str) -> Certificates:
     authority = (
         _draft(_AUTHORITY, signer)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(_SIGNS_CERTIFICATES, critical=True)
+        .add_extension(_SIGNS_CERTIFICATES_ONLY, critical=True)
         .sign(authority_key, hashes.SHA384())
     )
     server = (
@@ -65,16 +51,11 @@ def write_certificates(folder: Path, host: str) -> Certificates:
     )
     folder = folder.resolve()
     files = Certificates(folder / "ca.crt", folder / "server.crt", folder / "server.key")
+    secret = server_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, _UNENCRYPTED)
+    public = {files.authority: authority, files.server: server}
     _write_new(
-        private={
-            files.server_key: server_key.private_bytes(
-                Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()
-            )
-        },
-        public={
-            files.authority: authority.public_bytes(Encoding.PEM),
-            files.server: server.public_bytes(Encoding.PEM),
-        },
+        private={files.server_key: secret},
+        public={path: each.public_bytes(Encoding.PEM) for path, each in public.items()},
     )
     return files
 
@@ -84,9 +65,7 @@ def write_node_keys(private_key: Path) -> Path:
     key = _new_key()
     public_key = private_key.with_name(private_key.name + ".pub")
     _write_new(
-        private={
-            private_key: key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
-        },
+        private={private_key: key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, _UNENCRYPTED)},
         public={public_key: key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)},
     )
     return public_key
@@ -101,9 +80,7 @@ def _subject_name(host: str) -> x509.GeneralName:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
         if not re.fullmatch(r"[A-Za-z0-9-]{1,63}(\.[A-Za-z0-9-]{1,63})*", host):
-            raise ValueError(
-                f"{host!r} is not a host name or an IP address: give it with no scheme or port"
-            ) from None
+            raise ValueError(f"{host!r} is not a host name: give no scheme or port") from None
         return x509.DNSName(host)
 
 

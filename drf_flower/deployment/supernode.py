@@ -10,8 +10,8 @@ import signal
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
-from http import HTTPStatus
 from pathlib import Path
+from typing import Self
 
 import httpx
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -23,23 +23,24 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.address import parse_address
-from flwr.supercore.inflatable.inflatable_object import (
-    get_all_nested_objects,
-    get_object_tree,
-    no_object_id_recompute,
-)
-from flwr.supercore.inflatable.inflatable_utils import (
-    pull_and_inflate_object_from_tree,
-    push_objects,
-)
+from flwr.supercore.inflatable import inflatable_object, inflatable_utils
 from flwr.supercore.run import RunNotRunningException
-from flwr.supernode.fleet_http_connection import http_request_response
+from flwr.supernode import fleet_http_connection as fleet
+from flwr.supernode.fleet_http_client import FleetHttpClient
 
 FAILURE_REASON = "The site could not answer. Its own log says why."
 _POLL_SECONDS = 0.5
 _RUNS_REMEMBERED = 16  # nodes are not told when a run ends
 
 _log = logging.getLogger("flwr")
+
+
+class _ClientWithoutRedirects(FleetHttpClient):
+    """Flower's own client would let the coordinator aim requests at the site's network."""
+
+    def __enter__(self) -> Self:
+        self._client.follow_redirects = False
+        return self
 
 
 def run_supernode(
@@ -68,19 +69,17 @@ def run_supernode(
     try:
         _serve(app, superlink, key, trusted, node_config or {})
     except KeyboardInterrupt as stop:
-        # Flower interrupts its own process when the SuperLink refuses the key.
+        # Flower also interrupts its own process, when the SuperLink stops accepting the key.
         cause = stop.__context__
-        if (
-            isinstance(cause, httpx.HTTPStatusError)
-            and cause.response.status_code == HTTPStatus.UNAUTHORIZED
-        ):
-            raise ValueError(
-                f"{superlink} refused the key {private_key}: ask the coordinator to register "
-                "its public key, and check this machine's clock"
-            ) from None
-        _log.info("Stopped")
-    else:
-        raise ConnectionError(f"lost the connection to {superlink}")
+        if not (isinstance(cause, httpx.HTTPStatusError) and cause.response.status_code == 401):
+            return
+    except SystemExit:  # Flower has logged why it could not connect
+        pass
+    raise ConnectionError(
+        f"{superlink} refused or dropped this node. Check the address, the certificate and this "
+        "machine's clock, and that the coordinator has registered the key. A key serves one node "
+        "at a time, and stays taken for a minute after its node is killed."
+    )
 
 
 def _serve(
@@ -91,8 +90,9 @@ def _serve(
     node_config: UserConfig,
 ) -> None:
     """Returns only after a connection error, which Flower logs and swallows."""
-    with http_request_response(superlink, False, trusted, (key, key.public_key())) as connection:
-        node_id, receive, send, _get_run, _get_bundle, pull, push, confirm = connection
+    fleet.FleetHttpClient = _ClientWithoutRedirects  # type: ignore[attr-defined]
+    with fleet.http_request_response(superlink, False, trusted, (key, key.public_key())) as calls:
+        node_id, receive, send, _get_run, _get_bundle, pull, push, confirm = calls
         _log.info("Connected to %s as node %s", superlink, node_id)
 
         @lru_cache(_RUNS_REMEMBERED)
@@ -100,7 +100,7 @@ def _serve(
             return Context(run_id, node_id, dict(node_config), RecordDict(), run_config={})
 
         def exchange(run_id: int, tree: ObjectTree) -> None:
-            request = pull_and_inflate_object_from_tree(
+            request = inflatable_utils.pull_and_inflate_object_from_tree(
                 tree, partial(pull, run_id), partial(confirm, run_id), return_type=Message
             )
             _set_message_id(request, tree.object_id)
@@ -126,7 +126,7 @@ def _serve(
 def _answer(app: ClientApp, request: Message, context: Context) -> Message:
     try:
         return app(request, context)
-    except Exception:
+    except (Exception, SystemExit):
         _log.exception("The client failed in run %s", context.run_id)
         error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, FAILURE_REASON)
         return Message(error, reply_to=request)
@@ -139,10 +139,10 @@ def _upload(
     push: Callable[[str, str, bytes], None],
 ) -> None:
     _set_message_id(reply, reply.object_id)
-    with no_object_id_recompute():
-        wanted, session = send(reply, get_object_tree(reply), seconds)
-        objects = get_all_nested_objects(reply)
-        push_objects(objects, partial(push, session), object_ids_to_push=wanted)
+    with inflatable_object.no_object_id_recompute():
+        wanted, session = send(reply, inflatable_object.get_object_tree(reply), seconds)
+        objects = inflatable_object.get_all_nested_objects(reply)
+        inflatable_utils.push_objects(objects, partial(push, session), object_ids_to_push=wanted)
 
 
 def _set_message_id(message: Message, message_id: str) -> None:
