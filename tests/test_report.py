@@ -9,8 +9,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from drf_flower.federation.tally import tally
+from drf_flower.forest.model import Federation
 from drf_flower.report.figures import Bars, HeatMap, Lines, Table
 from drf_flower.report.results import Method, Results
 
@@ -41,21 +43,16 @@ def evaluation(rows, right, own_right, n_classes=2, floor=1):
     return SimpleNamespace(federated=tally(joined, truth, floor, own), own=tally(own, truth, floor))
 
 
-def training(evaluations, **changes):
+def trained(evaluations, **changes):
     record = {
-        "sites": list(evaluations),
-        "trees_per_site": [10] * len(evaluations),
-        "upload_bytes": [1500] * len(evaluations),
+        "method": "all",
+        "sites": tuple(evaluations),
+        "trees_per_site": (10,) * len(evaluations),
+        "upload_bytes": (1500,) * len(evaluations),
         "rounds": 3,
-        "left_out": {},
-        "site_classes": {name: ["no", "yes"] for name in evaluations},
-        "notes": [],
-        "epsilon": None,
-        "delta": None,
-        "cut_short": False,
-        "evaluations": evaluations,
+        "site_classes": dict.fromkeys(evaluations, ("no", "yes")),
     }
-    return SimpleNamespace(**record | changes)
+    return Method(training=Federation(**record | changes), evaluations=evaluations)
 
 
 def test_a_deployment_is_reported_from_site_tallies_alone(tmp_path):
@@ -66,8 +63,8 @@ def test_a_deployment_is_reported_from_site_tallies_alone(tmp_path):
         "tiny": evaluation(3, 3, 3, floor=5),
         "small": evaluation(6, 6, 6, floor=5),
     }
-    record = training(sites, left_out={"west": "no reply"}, epsilon=0.5, delta=1e-6, cut_short=True)
-    results = Results(title="Run", methods={"all": Method(training=record)}, classes=["no", "yes"])
+    method = trained(sites, left_out={"west": "no reply"}, epsilon=0.5, delta=1e-6, cut_short=True)
+    results = Results(title="Run", methods={"all": method}, classes=["no", "yes"])
     page = Page(results, tmp_path)
     for words in (
         "Joining helped at 1 of 5",
@@ -90,7 +87,7 @@ def test_a_deployment_is_reported_from_site_tallies_alone(tmp_path):
 def test_methods_in_the_terminal_and_in_json(tmp_path):
     site = evaluation(100, 90, 80)
     methods = {
-        "all": Method(tally=site.own, training=training({0: site})),
+        "all": replace(trained({"0": site}), tally=site.own),
         "mean site": Method(scores={"accuracy": np.float64(0.7)}),
         "pooled": Method(tally=site.federated, trees=100),
     }
@@ -116,10 +113,12 @@ def test_regression(tmp_path):
     site = SimpleNamespace(
         federated=tally(truth + 1, truth, rival=truth * 2), own=tally(truth * 2, truth)
     )
-    method = Method(training=training({"a": site}, site_classes={}))
+    method = trained({"a": site}, site_classes={})
     results = Results(title="Prices", methods={"joint": method})
     assert results.table().split()[:4] == ["Method", "RMSE", "MAE", "R²"]
-    text = Page(results, tmp_path).text
+    page = Page(results, tmp_path)
+    text, found = page.text, page.json["sites"]["a"]
+    assert found["gain"]["value"] == pytest.approx(found["own"]["rmse"] - 1)
     assert "Joining helped at 1 of 1" in text
     assert "Accuracy" not in text
     assert "Classes" not in text
@@ -128,10 +127,10 @@ def test_regression(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_users_names_stay_text(tmp_path):
     name = "_<script>$\\x{$ 病院"
-    record = training({name: evaluation(20, 15, 10)}, left_out={name: name}, notes=[name])
+    method = trained({name: evaluation(20, 15, 10)}, left_out={name: name}, notes=[name])
     results = Results(
         title=name,
-        methods={name: Method(training=record), "\x1b[2J": Method(scores={"accuracy": 0.5})},
+        methods={name: method, "\x1b[2J": Method(scores={"accuracy": 0.5})},
         chosen=name,
         classes=[name, name + '"'],
         importances={name: 1.0},
@@ -155,7 +154,7 @@ def test_a_large_run_stays_small(tmp_path):
     site = evaluation(600, 500, 400, n_classes=300)
     results = Results(
         title="Large",
-        methods={"all": Method(training=training(dict.fromkeys(range(200), site)))},
+        methods={"all": trained({str(i): site for i in range(200)})},
         importances={f"gene{i}": i for i in range(10_000)},
     )
     page = Page(results, tmp_path)

@@ -70,15 +70,18 @@ def headline(tally: Tally) -> Estimate | None:
 
 
 def gain(tally: Tally) -> Estimate | None:
-    """The paired gain over the rival: accuracy won, or mean squared error saved."""
+    """The paired gain over the rival: accuracy won, or RMSE saved."""
     if tally.gain is None or tally.rows < 2:
         return None
     total, squares = tally.gain
     if not tally.class_rows:
-        return _mean_estimate(total, squares, tally.rows)
+        # A difference of two mean squares, over the sum of their roots, is that of the roots.
+        roots = sum(math.sqrt(max(tally.loss + extra, 0) / tally.rows) for extra in (0, total))
+        saved = msgspec.structs.astuple(_mean_estimate(total, squares, tally.rows))
+        return Estimate(*(bound / (roots or 1) for bound in saved))
     # Agresti and Min's half row in each cell keeps the interval open when the models agree.
     rows = tally.rows + 2
-    margin = _Z * math.sqrt(squares + 1 - total**2 / rows)
+    margin = _Z * math.sqrt(max(squares - total**2 / rows, 0) + 1)
     value = total / tally.rows
     low, high = (total - margin) / rows, (total + margin) / rows
     return Estimate(value, max(min(low, value), -1), min(max(high, value), 1))

@@ -44,6 +44,7 @@ def render(results: Results) -> str:
         summary=summary,
         key=key,
         metric_names=wording.METRIC_NAMES,
+        meanings=wording.METHOD_MEANINGS,
         chart=_chart(results, key),
         sites=sites,
         verdicts=verdicts,
@@ -82,7 +83,7 @@ def _class_detail(method: Method, classes: Sequence[Any]) -> dict[str, Any] | No
     labels = [str(label) for label in classes] or list(map(str, range(len(counts.class_rows))))
     cells = [(n, true, said) for true, said, n in counts.confusion if true != said]
     mistakes = [[labels[t], labels[p], n] for n, t, p in heapq.nlargest(_TOP_MISTAKES, cells)]
-    complete = [e.federated for e in method.evaluations().values() if e.federated.rankings]
+    complete = [e.federated for e in method.evaluations.values() if e.federated.rankings]
     return {
         "labels": labels,
         "counts": counts,
@@ -111,7 +112,9 @@ def _calibration(counts: Tally, labels: list[str]) -> Lines:
 
 def _confusion(counts: Tally, labels: list[str]) -> Table | Figure:
     hidden = counts.rows - sum(n for _, _, n in counts.confusion)
-    caption = f" Small cells were withheld, so it lacks {hidden:,} of the rows." if hidden else ""
+    caption = (
+        f" Cells may read low: small ones, {hidden:,} rows in all, were withheld." if hidden else ""
+    )
     shown = sorted(
         heapq.nlargest(_MATRIX_CLASSES, range(len(labels)), counts.class_rows.__getitem__)
     )

@@ -31,6 +31,7 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _MAX_TICKS = 30
+_THINNED_TICKS = 10
 _MAX_LABEL = 28
 
 
@@ -103,7 +104,8 @@ def _heat_map(axes: Axes, figure: HeatMap) -> None:
     shown = axes.imshow(values, "Blues", aspect="auto", vmin=low, vmax=high, interpolation="none")
     axes.figure.colorbar(shown)
     for axis, names in ((axes.xaxis, figure.columns), (axes.yaxis, figure.rows)):
-        ticks = range(0, len(names), math.ceil(len(names) / _MAX_TICKS))
+        step = 1 if len(names) <= _MAX_TICKS else math.ceil(len(names) / _THINNED_TICKS)
+        ticks = range(0, len(names), step)
         labels = [_label(names[tick]) for tick in ticks]
         axis.set_ticks(ticks, labels, fontsize=9 if len(ticks) <= 15 else 7)
         if axis is axes.xaxis and max(map(len, labels)) * len(labels) > 40:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from drf_flower.federation.tally import Tally, combine
+from drf_flower.forest.model import Federation
 from drf_flower.report.figures import Figure, Table
 from drf_flower.report.metrics import gain, headline, metrics
 from drf_flower.report.wording import METRIC_NAMES, cell, size
@@ -22,21 +23,20 @@ class Evaluation(Protocol):
 
 
 class Method(msgspec.Struct, frozen=True, kw_only=True):
-    """One row of the comparison. Whatever is left out comes from `training`, if that is given.
+    """One row of the comparison.
 
+    Without a `tally`, the sites' `evaluations` are combined; `trees` defaults to `training`'s.
     `scores` are metrics that no tally gives, such as a mean over sites.
     """
 
     tally: Tally | None = None
     scores: Mapping[str, float] = {}
     trees: int | None = None
-    training: Any = None
-
-    def evaluations(self) -> Mapping[Any, Evaluation]:
-        return self.training.evaluations if self.training else {}
+    training: Federation | None = None
+    evaluations: Mapping[str, Evaluation] = {}
 
     def counts(self) -> Tally | None:
-        parts = [site.federated for site in self.evaluations().values()]
+        parts = [site.federated for site in self.evaluations.values()]
         return self.tally or (combine(parts) if parts else None)
 
     def summary(self) -> dict[str, Any]:
@@ -90,7 +90,12 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         """The methods side by side, without the columns that none of them fills."""
         summaries = {name: method.summary() for name, method in self.methods.items()}
         headings = {key: METRIC_NAMES[key] for key in shown}
-        headings |= {"trees": "Trees", "rounds": "Rounds", "bytes_sent": "Bytes sent"}
+        headings |= {
+            "epsilon": "ε",
+            "trees": "Trees",
+            "rounds": "Rounds",
+            "bytes_sent": "Bytes sent",
+        }
         keys = [key for key in headings if any(key in found for found in summaries.values())]
         rows = [
             [name, *((size if key == "bytes_sent" else cell)(found.get(key)) for key in keys)]
@@ -136,17 +141,15 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
 
 def site_summaries(method: Method) -> dict[str, dict[str, Any]]:
     """What each site holds, gave and gained."""
-    record = method.training
-    if not record:
-        return {}
-    sites: dict[str, dict[str, Any]] = {str(name): {} for name in record.sites}
+    record = method.training or Federation(method="")
+    sites: dict[str, dict[str, Any]] = {name: {} for name in record.sites}
     for key, values in (("trees", record.trees_per_site), ("bytes_sent", record.upload_bytes)):
         for site, value in zip(sites.values(), values, strict=False):
             site[key] = value
     for name, labels in record.site_classes.items():
-        sites.setdefault(str(name), {})["classes"] = list(labels)
-    for name, evaluation in method.evaluations().items():
-        sites.setdefault(str(name), {}).update(
+        sites.setdefault(name, {})["classes"] = list(labels)
+    for name, evaluation in method.evaluations.items():
+        sites.setdefault(name, {}).update(
             test_rows=evaluation.federated.rows,
             federated=Method(tally=evaluation.federated).summary(),
             own=Method(tally=evaluation.own).summary(),

@@ -18,6 +18,18 @@ METRIC_NAMES = {
     "r2": "R²",
 }
 
+METHOD_MEANINGS = {
+    "rf_s_dts_a": "each site's most accurate trees",
+    "rf_s_dts_wa": "each site's best trees, by accuracy weighted by recall",
+    "rf_s_dts_a_all": "the most accurate trees, from whichever site",
+    "rf_s_dts_wa_all": "the best trees from whichever site, by accuracy weighted by recall",
+    "all": "every tree of every site",
+    "refit": "the sites' trees, with leaves set from all sites' sums",
+    "joint": "trees grown together from all sites' sums",
+    "private": "shared trees filled with noisy sums, under differential privacy",
+    "pooled": "one forest on all rows in one place, which is what sharing the rows would give",
+}
+
 
 def cell(value: Any) -> str:
     """One value of a table, with no character that a terminal or an SVG file would act on."""
@@ -25,9 +37,9 @@ def cell(value: Any) -> str:
         return "–"
     if isinstance(value, Real) and not isinstance(value, bool):
         number = float(value)
-        if isinstance(value, Integral) or 1000 <= abs(number) < 1e12:
+        if isinstance(value, Integral) or 100 <= abs(number) < 1e12:
             return f"{number:,.0f}"
-        return f"{number:.3f}" if 0.001 <= abs(number) < 1000 or not number else f"{number:.2g}"
+        return f"{number:.3f}" if 0.001 <= abs(number) < 100 or not number else f"{number:.2g}"
     return "".join(letter if letter.isprintable() else " " for letter in str(value))
 
 
