@@ -17,7 +17,10 @@ _UNENCRYPTED = serialization.NoEncryption()
 _CLOCK_SKEW = timedelta(days=1)
 _AUTHORITY = x509.Name.from_rfc4514_string("CN=drf-flower authority")
 _SERVER = x509.Name.from_rfc4514_string("CN=drf-flower coordinator")
-_SIGNS_CERTIFICATES_ONLY = x509.KeyUsage(*[False] * 5, True, False, False, False)
+# The sixth flag is key_cert_sign.
+_SIGNS_CERTIFICATES_ONLY = x509.KeyUsage(
+    False, False, False, False, False, True, False, False, False
+)
 
 
 class Certificates(msgspec.Struct, frozen=True):
