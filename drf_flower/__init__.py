@@ -1,1 +1,43 @@
 """One random forest across sites that cannot pool their rows."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from drf_flower.federation.local import federate
+    from drf_flower.federation.policy import SitePolicy
+    from drf_flower.forest.estimators import (
+        RandomForestClassifier,
+        RandomForestRegressor,
+        from_sklearn,
+        load,
+    )
+    from drf_flower.table.schema import Schema
+
+__all__ = [
+    "RandomForestClassifier",
+    "RandomForestRegressor",
+    "Schema",
+    "SitePolicy",
+    "federate",
+    "from_sklearn",
+    "load",
+]
+
+_HOMES = {
+    "Schema": "table.schema",
+    "SitePolicy": "federation.policy",
+    "federate": "federation.local",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line and sites start without scikit-learn.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = _HOMES.get(name, "forest.estimators")
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,178 @@
+"""Binning: each feature becomes bytes, once, before any tree grows.
+
+A lane is one byte a row: codes 0 to 254 in value order, and 255 for missing. Most features have one
+lane. One that needs more bins has several, each covering the next stretch of its values.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from drf_flower.forest.compiled import Array, flat, kernel, unsigned
+from drf_flower.forest.cuts import LANE_SIZE, MISSING
+from drf_flower.forest.threads import in_threads
+from drf_flower.table.schema import Schema
+
+EDGES_PER_LANE = 254
+_MOST_LANES = 16
+_SORTED_CELLS = 2**18
+_BLOCK_ROWS = 256
+
+
+class Bins(NamedTuple):
+    edges: Array  # lanes × LANE_SIZE, padded with infinity; a code counts the edges below a value
+    lane_start: Array  # feature f has the lanes lane_start[f] to lane_start[f + 1]
+
+    @property
+    def lane_features(self) -> Array:
+        return np.repeat(np.arange(len(self.lane_start) - 1), np.diff(self.lane_start))
+
+    @property
+    def lane_bins(self) -> Array:
+        """How many codes each lane uses, apart from MISSING."""
+        return np.asarray((self.edges == np.inf).argmax(axis=1) + 1)
+
+
+def empty_bins(schema: Schema) -> Bins:
+    """Bins with no edges yet, and enough lanes to tell categories and classes apart."""
+    for_numbers = 2 * len(schema.classes)
+    wanted = np.array([len(column.categories) or for_numbers for column in schema.columns])
+    lanes = np.clip(-(-(wanted - 1) // EDGES_PER_LANE), 1, _MOST_LANES)
+    return Bins(np.full((lanes.sum(), LANE_SIZE), np.inf), np.append(0, np.cumsum(lanes)))
+
+
+@kernel
+def place_edges(
+    low: Array, high: Array, counts: Array, strict: bool, steps: Array, edges: Array
+) -> None:
+    """Put one feature's edges between sorted groups of values, each from low[i] to high[i].
+
+    Edges are spread mostly by row count and a little by distance, so that tails stay splittable. No
+    gap takes more than one, so a frequent value wastes none. With `strict`, no edge equals a value.
+    """
+    n_gaps, budget = len(counts) - 1, len(edges) * EDGES_PER_LANE
+    scale = np.inf
+    if n_gaps > budget:
+        n_rows = 0.0
+        for count in counts:
+            n_rows += count
+        span = high[n_gaps] - low[0]
+        per_row, per_distance = 0.4 / n_rows, 0.2 / span
+        for gap in range(n_gaps):
+            distance = (high[gap + 1] - high[gap]) * per_distance if span < np.inf else 0.0
+            steps[gap] = (counts[gap] + counts[gap + 1]) * per_row + distance
+        scale, capped_before = float(budget), 0
+        for _ in range(8):
+            capped, rest = 0, 0.0
+            for gap in range(n_gaps):
+                full = steps[gap] * scale >= 1
+                capped += full
+                rest += 0.0 if full else steps[gap]
+            scale = (budget - capped) / rest
+            if capped == capped_before:
+                break
+            capped_before = capped
+    owed, placed = 0.5, 0
+    for gap in range(n_gaps):
+        owed += min(1.0, steps[gap] * scale) if n_gaps > budget else 1.0
+        if owed >= 1 and placed < budget:
+            owed -= 1
+            below, above = high[gap], low[gap + 1]
+            edge = below / 2 + above / 2
+            if below < np.float32(edge) < above:
+                edge = np.float32(edge)  # prediction is fastest on such thresholds
+            elif not below < edge < above:
+                if strict:
+                    continue
+                edge = below
+            edges[placed // EDGES_PER_LANE, placed % EDGES_PER_LANE] = edge
+            placed += 1
+
+
+@kernel
+def _place_sorted(
+    features: Array, lane_start: Array, strict: bool, scratch: Array, edges: Array
+) -> None:
+    distinct, counts, steps = scratch[0], scratch[1], scratch[2]
+    for feature in range(len(features)):
+        n_distinct, run, last = 0, 0, np.nan
+        for value in features[feature]:
+            if value != value:
+                break
+            is_new = value != last
+            n_distinct += is_new
+            run = 1 if is_new else run + 1
+            distinct[unsigned(n_distinct - 1)] = last = value
+            counts[unsigned(n_distinct - 1)] = run
+        own = edges[lane_start[feature] : lane_start[feature + 1]]
+        place_edges(distinct, distinct, counts[:n_distinct], strict, steps, own)
+
+
+def find_bins(schema: Schema, values: Array, n_jobs: int | None = 1, strict: bool = False) -> Bins:
+    """Choose bins from encoded rows: all of a table, or a sample of one that is read in blocks."""
+    bins = empty_bins(schema)
+    at_once = max(4, _SORTED_CELLS // max(1, len(values)))
+
+    def work(start: int, stop: int) -> None:
+        scratch = np.empty((3, len(values)))
+        for first in range(start, stop, at_once):
+            features = np.array(values[:, first : min(first + at_once, stop)].T, order="C")
+            features.sort()
+            _place_sorted(features, bins.lane_start[first:], strict, scratch, bins.edges)
+
+    in_threads(work, values.shape[1], n_jobs, 10 * values.size)
+    return bins
+
+
+@kernel
+def _bin_rows(
+    cells: Array,
+    row_stride: int,
+    column_stride: int,
+    start: int,
+    stop: int,
+    edges: Array,
+    lane_features: Array,
+    lane_bins: Array,
+    block: Array,
+    codes: Array,
+    first_row: int,
+) -> None:
+    for first in range(start, stop, _BLOCK_ROWS):
+        n_rows = min(_BLOCK_ROWS, stop - first)
+        for lane in range(len(edges)):
+            own, out = edges[lane], codes[lane, first_row + first :]
+            origin = first * row_stride + lane_features[lane] * column_stride
+            for row in range(n_rows):
+                block[row] = cells[unsigned(origin + row * row_stride)]
+                out[row] = 0
+            # A binary search of all rows in step, so that no step waits for the one before.
+            step = 128
+            while step:
+                if step < lane_bins[lane]:
+                    for row in range(n_rows):
+                        out[row] += step * (own[unsigned(out[row] + step - 1)] < block[row])
+                step >>= 1
+            for row in range(n_rows):
+                out[row] = out[row] if block[row] == block[row] else MISSING
+
+
+def bin_rows(
+    bins: Bins,
+    values: Array,
+    n_jobs: int | None = 1,
+    out: Array | None = None,
+    first_row: int = 0,
+) -> Array:
+    """Encoded rows as lanes × rows bytes; into `out` from `first_row` on, to build it in blocks."""
+    codes = np.empty((len(bins.edges), len(values)), np.uint8) if out is None else out
+    fits = len(codes) == len(bins.edges) and 0 <= first_row <= codes.shape[1] - len(values)
+    if not fits or values.shape[1] != len(bins.lane_start) - 1:
+        raise ValueError("the rows do not fit the bins or their buffer")
+    matrix, lanes = flat(values), (bins.edges, bins.lane_features, bins.lane_bins)
+
+    def work(start: int, stop: int) -> None:
+        _bin_rows(*matrix, start, stop, *lanes, np.empty(_BLOCK_ROWS), codes, first_row)
+
+    in_threads(work, len(values), n_jobs, 4 * values.size)
+    return codes

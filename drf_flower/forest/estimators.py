@@ -1,0 +1,240 @@
+"""The scikit-learn estimators."""
+
+import warnings
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+from msgspec.structs import replace
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import DataConversionWarning, NotFittedError
+from sklearn.utils import check_random_state
+
+from drf_flower.forest.bins import bin_rows, find_bins
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.conversion import convert_trees
+from drf_flower.forest.growth import Binned, Growth, check_count, derive_seed, grow_trees
+from drf_flower.forest.model import Federation, Forest, parse_voting
+from drf_flower.forest.scores import (
+    HELD_OUT_SHARE,
+    score_trees,
+    stratified_places,
+    with_vote_weights,
+)
+from drf_flower.forest.storage import load_forest, save_forest
+from drf_flower.table import labels
+from drf_flower.table.encoding import as_table, describe_columns, encode, names_of
+from drf_flower.table.limits import MAX_TREES
+from drf_flower.table.schema import Column, Schema
+
+
+class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
+    n_estimators: int
+    n_jobs: int | None
+    random_state: Any
+    forest_: Forest
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _grow(
+        self, X: Any, y: Any, classes: Array, targets: Array, sample_weight: Any, voting: Any
+    ) -> Forest:
+        check_count("n_estimators", self.n_estimators, 1, MAX_TREES)
+        settings = {
+            name: vars(self)[name] for name in Growth.__struct_fields__ if name in vars(self)
+        }
+        growth = Growth.of(voting == "mean", **settings)
+        table = as_table(X)
+        if len(table) != len(targets) or not len(table):
+            raise ValueError(
+                f"X has {len(table)} samples and y {len(targets)}: need as many, not 0"
+            )
+        if np.asarray(y).ndim == 2 if not hasattr(y, "ndim") else y.ndim == 2:
+            message = "A column-vector y was passed when a 1d array was expected."
+            warnings.warn(message, DataConversionWarning, stacklevel=3)
+        weights = None if sample_weight is None else np.asarray(sample_weight, np.float64)
+        if weights is not None and weights.shape != targets.shape:
+            raise ValueError(f"sample_weight has shape {weights.shape}, and needs {targets.shape}")
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        schema = Schema(describe_columns(table), tuple(classes.tolist()), bool(names_of(table)))
+        values = encode(schema, table)
+        counted = values if weights is None or weights.all() else values[weights != 0]
+        bins = find_bins(schema, counted, self.n_jobs)
+        if voting == "wv":
+            held = stratified_places(targets, derive_seed("hold-out", int(seed))) < HELD_OUT_SHARE
+            weights = ~held * (1.0 if weights is None else weights)
+        binned = Binned(schema, bins, bin_rows(bins, values, self.n_jobs), targets, weights)
+        trees = grow_trees(binned, growth, range(self.n_estimators), int(seed), n_jobs=self.n_jobs)
+        if voting == "wv":
+            scores = score_trees(Forest(schema, trees), values[held], targets[held], self.n_jobs)
+            trees = with_vote_weights(trees, scores)
+        return Forest(schema, trees, voting)
+
+    def _adopt(self, forest: Forest) -> Self:
+        self.forest_ = forest
+        self.n_features_in_ = len(forest.schema.columns)
+        vars(self).pop("feature_names_in_", None)
+        if forest.schema.named:
+            self.feature_names_in_ = np.array(forest.schema.names, dtype=object)
+        if forest.schema.classes:
+            self.classes_ = np.array(forest.schema.classes)
+            self.n_classes_ = len(self.classes_)
+        return self
+
+    def _fitted(self) -> Forest:
+        if "forest_" not in vars(self):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit first.")
+        return self.forest_
+
+    def _outputs(self, X: Any) -> Array:
+        forest = self._fitted()
+        return forest.outputs(encode(forest.schema, X, type(self).__name__), self.n_jobs)
+
+    @property
+    def feature_importances_(self) -> Array:
+        """Each feature's share of the decrease in impurity, averaged over trees."""
+        return self._fitted().feature_importances()
+
+    @property
+    def federation_(self) -> Federation:
+        """How the forest was trained across sites."""
+        if (federation := self._fitted().federation) is None:
+            raise AttributeError("this forest was not trained across sites")
+        return federation
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fitted forest to one file, atomically. `drf_flower.load` reads it."""
+        save_forest(self._fitted(), path)
+
+
+class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore[misc]
+    """A random forest with scikit-learn's parameters, for arrays and DataFrames as they come.
+
+    `voting` is "soft" (the mean of leaf distributions), "sv" (one vote a tree) or "wv" (votes
+    weighted by each tree's recall on a fifth of the rows, which is held out of training).
+    """
+
+    def __init__(
+        self,
+        n_estimators: int = 100,
+        *,
+        criterion: str = "gini",
+        max_depth: int | None = None,
+        min_samples_split: float = 2,
+        min_samples_leaf: float = 1,
+        max_features: str | float | None = "sqrt",
+        bootstrap: bool = True,
+        max_samples: float | None = None,
+        class_weight: str | dict[Any, float] | None = None,
+        voting: str = "soft",
+        n_jobs: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_estimators = n_estimators
+        self.criterion = criterion
+        self.max_depth = max_depth
+        self.min_samples_split = min_samples_split
+        self.min_samples_leaf = min_samples_leaf
+        self.max_features = max_features
+        self.bootstrap = bootstrap
+        self.max_samples = max_samples
+        self.class_weight = class_weight
+        self.voting = voting
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        classes, codes = labels.factorize(y)
+        self._adopt(self._grow(X, y, classes, codes, sample_weight, parse_voting(self.voting)))
+        self.classes_ = classes
+        return self
+
+    def _fitted(self) -> Forest:
+        """The forest, under the voting that is set now."""
+        forest, voting = super()._fitted(), parse_voting(self.voting)
+        if forest.combiner == "softmax":
+            if voting != "soft":
+                raise ValueError('this forest adds up log scores, so its voting must be "soft"')
+        elif forest.combiner != voting:
+            if voting == "wv" and not len(forest.trees.vote_weights.values):
+                raise ValueError('voting="wv" needs weights: fit again with that setting')
+            self.forest_ = replace(forest, combiner=voting)
+        return self.forest_
+
+    def predict_proba(self, X: Any) -> Array:
+        return self._outputs(X)
+
+    def predict_log_proba(self, X: Any) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.log(self._outputs(X)))
+
+    def predict(self, X: Any) -> Array:
+        winners = self._outputs(X).argmax(axis=1)
+        return np.asarray(self.classes_[winners])
+
+
+class RandomForestRegressor(RegressorMixin, _ForestEstimator):  # type: ignore[misc]
+    """A random forest for a numeric target, with scikit-learn's parameters."""
+
+    def __init__(
+        self,
+        n_estimators: int = 100,
+        *,
+        criterion: str = "squared_error",
+        max_depth: int | None = None,
+        min_samples_split: float = 2,
+        min_samples_leaf: float = 1,
+        max_features: str | float | None = 1.0,
+        bootstrap: bool = True,
+        max_samples: float | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_estimators = n_estimators
+        self.criterion = criterion
+        self.max_depth = max_depth
+        self.min_samples_split = min_samples_split
+        self.min_samples_leaf = min_samples_leaf
+        self.max_features = max_features
+        self.bootstrap = bootstrap
+        self.max_samples = max_samples
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        targets = labels.as_numbers(y)
+        return self._adopt(self._grow(X, y, np.empty(0), targets, sample_weight, "mean"))
+
+    def predict(self, X: Any) -> Array:
+        return self._outputs(X)
+
+
+Estimator = RandomForestClassifier | RandomForestRegressor
+
+
+def as_estimator(forest: Forest, n_jobs: int | None = -1) -> Estimator:
+    if not forest.schema.classes:
+        return RandomForestRegressor(len(forest.trees), n_jobs=n_jobs)._adopt(forest)
+    voting = "soft" if forest.combiner == "softmax" else forest.combiner
+    return RandomForestClassifier(len(forest.trees), voting=voting, n_jobs=n_jobs)._adopt(forest)
+
+
+def load(path: str | PathLike[str]) -> Estimator:
+    """Read a model file. It predicts on all cores."""
+    return as_estimator(load_forest(path))
+
+
+def from_sklearn(forest: Any) -> Estimator:
+    """Convert a fitted scikit-learn RandomForest or ExtraTrees estimator. It predicts the same."""
+    classes = getattr(forest, "classes_", None)
+    trees = convert_trees(forest, None if classes is None else np.arange(len(classes)))
+    names = getattr(forest, "feature_names_in_", None)
+    positional = (f"x{at}" for at in range(forest.n_features_in_))
+    columns = tuple(map(Column, positional if names is None else names))
+    schema = Schema(columns, () if classes is None else tuple(classes.tolist()), names is not None)
+    return as_estimator(Forest(schema, trees, "mean" if classes is None else "soft"), forest.n_jobs)

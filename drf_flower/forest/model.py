@@ -1,0 +1,158 @@
+"""A forest: trees, the schema of their input, how their leaves combine, and where it came from."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.trees import Rows, Trees, require, starts_of
+from drf_flower.forest.walk import Ballots, Packed, find_leaves, pack_trees, sum_votes
+from drf_flower.table.schema import Label, Schema
+
+Voting = Literal["soft", "sv", "wv"]
+Combiner = Literal["soft", "sv", "wv", "mean", "softmax"]
+
+# Divisible by 1 to 16, so that the shares of small leaves tie exactly.
+_WHOLE_VOTE = 4 * 720_720
+_LEAVES_AT_ONCE = 2**23
+
+
+def parse_voting(voting: object) -> Voting:
+    known: tuple[Voting, ...] = ("soft", "sv", "wv")
+    for name in known:
+        if name == str(voting).lower():
+            return name
+    raise ValueError(f"voting must be one of {list(known)}, not {voting!r}")
+
+
+class Federation(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a forest was trained across sites. Tuples have one item for each of `sites`."""
+
+    method: str
+    sites: tuple[str, ...] = ()
+    rounds: int = 0
+    upload_bytes: tuple[int, ...] = ()
+    trees_per_site: tuple[int, ...] = ()
+    site_classes: dict[str, tuple[Label, ...]] = {}
+    left_out: dict[str, str] = {}  # site name: reason
+    notes: tuple[str, ...] = ()
+    epsilon: float | None = None
+    delta: float | None = None
+    cut_short: bool = False
+
+
+class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fields=True):
+    """Methods that take `values` want rows from table.encoding.encode."""
+
+    schema: Schema
+    trees: Trees
+    combiner: Combiner = "soft"
+    bias: tuple[float, ...] = ()  # softmax: probabilities follow bias + leaf sum / temperature
+    temperature: float = 1.0
+    federation: Federation | None = None
+
+    def check(self) -> None:
+        """Raise ValueError unless this forest is whole. Call it on any that comes from outside."""
+        schema, scores = self.schema, self.combiner == "softmax"
+        require((self.combiner == "mean") != bool(schema.classes), "the task is inconsistent")
+        require(len(self.bias) == scores * schema.width, "the bias has the wrong size")
+        usable = all(abs(value) < 1e100 for value in self.bias) and 1e-100 < self.temperature
+        require(usable and self.temperature < 1e100, "the bias or temperature is out of range")
+        self.trees.check(len(schema.columns), schema.width, bool(schema.classes) and not scores)
+
+    @cached_property
+    def vote_scale(self) -> float:
+        """What a leaf value of 1 counts. Totals are integers, so their order cannot matter."""
+        if self.combiner not in ("mean", "softmax"):
+            return _WHOLE_VOTE
+        largest = float(np.abs(self.trees.leaves.values).max(initial=1e-200))
+        return math.ldexp(1, 42 - math.frexp(largest)[1])
+
+    @cached_property
+    def _leaf_votes(self) -> Array:
+        """The largest column of each row of the leaf table; the first on a tie."""
+        leaves = self.trees.leaves
+        if not len(leaves.values):
+            return np.zeros(len(leaves.sizes), np.int32)
+        firsts = starts_of(leaves.sizes)[:-1]
+        is_largest = leaves.values == np.repeat(
+            np.maximum.reduceat(leaves.values, firsts), leaves.sizes
+        )
+        return np.minimum.reduceat(np.where(is_largest, leaves.columns, self.schema.width), firsts)
+
+    def node_classes(self) -> Array:
+        """The class that each leaf votes for, by node, for leaves of class shares."""
+        classes = -1 - self.trees.nodes
+        classes[self.trees.nodes == 0] = self._leaf_votes
+        return classes
+
+    def node_values(self) -> Array:
+        """Each leaf's value, by node, for regression."""
+        values = np.zeros(len(self.trees.nodes))
+        values[self.trees.nodes == 0] = self.trees.leaves.dense(1)[:, 0]
+        return values
+
+    def ballots(self, scale: float) -> Ballots:
+        """What each leaf adds to the totals under this combiner."""
+        trees, width = self.trees, self.schema.width
+        leaves, pure = trees.leaves, np.ones((1, width))
+        if self.combiner in ("sv", "wv"):
+            votes, weights = self._leaf_votes, np.ones(len(leaves.sizes))
+            if self.combiner == "wv":
+                pure = trees.vote_weights.dense(width)
+                tree_of_leaf = np.repeat(np.arange(len(trees)), trees.sizes)[trees.nodes == 0]
+                weights = pure[tree_of_leaf, votes]
+            leaves = Rows(np.ones(len(votes), np.int32), votes, weights)
+        if self.combiner in ("mean", "softmax"):
+            pure = np.ones((0, width))
+        return Ballots(
+            leaves.sizes,
+            np.append(leaves.columns, np.tile(np.arange(width), len(pure))).astype(np.int32),
+            np.rint(np.append(leaves.values, pure) * scale).astype(np.int64),
+            len(leaves.values) + width * np.arange(len(trees)) * (self.combiner == "wv"),
+        )
+
+    @cached_property
+    def _packed(self) -> Packed:
+        return pack_trees(self.trees, self.ballots(self.vote_scale))
+
+    def _checked(self, values: Array) -> Array:
+        fits = values.ndim == 2 and values.shape[1] == len(self.schema.columns)
+        require(fits and values.dtype in (np.float32, np.float64), "the rows are not encoded")
+        return values
+
+    def totals(self, values: Array, n_jobs: int | None = 1, scale: float | None = None) -> Array:
+        """Summed votes. Those of parts of a forest add up, given the least of their scales."""
+        own = scale is None or scale == self.vote_scale
+        packed = self._packed if own else pack_trees(self.trees, self.ballots(scale or 1))
+        return sum_votes(packed, self._checked(values), self.schema.width, n_jobs)
+
+    def combine(self, totals: Array, n_trees: int, scale: float) -> Array:
+        """Class probabilities, or for regression one number a row."""
+        if self.combiner == "mean":
+            return np.asarray(totals[:, 0] / (scale * n_trees))
+        if self.combiner == "softmax":
+            scores = totals / scale / self.temperature + self.bias
+            totals = np.exp(scores - scores.max(axis=1, keepdims=True))
+        elif self.combiner == "wv":
+            totals = totals + ~totals.any(axis=1, keepdims=True)  # no vote had weight: a tie
+        return np.asarray(totals / np.einsum("rc->r", totals)[:, None])
+
+    def outputs(self, values: Array, n_jobs: int | None = 1) -> Array:
+        return self.combine(self.totals(values, n_jobs), len(self.trees), self.vote_scale)
+
+    def reached(self, values: Array, n_jobs: int | None = 1) -> Iterator[tuple[slice, Array]]:
+        """Blocks of rows, each with the node at which every tree puts them: trees × rows."""
+        step = max(128, _LEAVES_AT_ONCE // len(self.trees))
+        for first in range(0, len(values), step):
+            rows = slice(first, first + step)
+            yield rows, find_leaves(self._packed, self._checked(values)[rows], n_jobs)
+
+    def feature_importances(self) -> Array:
+        shares = self.trees.importances
+        totals = np.bincount(shares.columns, shares.values, len(self.schema.columns))
+        return np.asarray(totals / (totals.sum() or 1.0))

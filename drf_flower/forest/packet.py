@@ -1,0 +1,66 @@
+"""Typed records as a JSON header and plain arrays, for the wire and the model file alike."""
+
+import typing
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+# A record's arrays are one-dimensional. Ints and Floats travel in the narrowest type that keeps
+# their values; Words keep their width, because they are summed modulo it.
+Ints = np.ndarray[Any, np.dtype[np.int32]]
+Floats = np.ndarray[Any, np.dtype[np.float64]]
+Words = np.ndarray[Any, np.dtype[np.unsignedinteger]]
+
+
+class Packet(NamedTuple):
+    header: bytes
+    arrays: Sequence[np.ndarray[Any, Any]]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + sum(array.nbytes for array in self.arrays)
+
+
+def _narrowed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    if array.dtype.kind == "i":
+        largest = max(-int(array.min(initial=0)) - 1, int(array.max(initial=0)))
+        return array.astype(np.min_scalar_type(-largest - 1), copy=False)
+    if array.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            single = array.astype(np.float32)
+        return single if np.array_equal(single, array) else array
+    return array
+
+
+def pack(record: object) -> Packet:
+    arrays = []
+
+    def set_aside(array: np.ndarray[Any, Any]) -> int:
+        arrays.append(np.ascontiguousarray(_narrowed(array)))
+        return len(arrays) - 1
+
+    return Packet(msgspec.json.encode(record, enc_hook=set_aside), arrays)
+
+
+def unpack(packet: Packet, record_type: Any) -> Any:
+    """The record of this type that the packet holds; anything else is a ValueError."""
+    unused = dict(enumerate(packet.arrays))  # used twice, a small packet could fill the memory
+
+    def take(annotation: Any, index: Any) -> np.ndarray[Any, Any]:
+        (wanted,) = typing.get_args(typing.get_args(annotation)[1])
+        if type(index) is not int or index not in unused:
+            raise ValueError("an array is missing")
+        array = unused.pop(index)
+        kind = "u" if wanted is np.unsignedinteger else np.dtype(wanted).kind
+        fits = array.dtype.kind == kind and array.dtype.isnative and array.ndim == 1
+        if not fits or (kind != "u" and not np.can_cast(array.dtype, wanted)):
+            raise ValueError("an array has the wrong type or shape")
+        with np.errstate(invalid="ignore"):
+            return np.require(array, None if kind == "u" else wanted, ("C", "A", "W"))
+
+    try:
+        return msgspec.json.decode(packet.header, type=record_type, dec_hook=take)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None

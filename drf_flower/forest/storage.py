@@ -1,0 +1,67 @@
+"""The model file. docs/model-format.md describes it."""
+
+import os
+import secrets
+import zlib
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from drf_flower.forest.model import Forest
+from drf_flower.forest.packet import Packet, pack, unpack
+
+FORMAT = "drf-flower"
+VERSION = 1
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o666) -> None:
+    """After a crash the file holds either what it held before, or all of `data`."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _checksum(packet: Packet) -> int:
+    checksum = zlib.crc32(packet.header)
+    for array in packet.arrays:
+        checksum = zlib.crc32(array.dtype.str.encode(), zlib.crc32(array.data, checksum))
+    return checksum
+
+
+def save_forest(forest: Forest, path: str | os.PathLike[str]) -> None:
+    packet = pack(forest)
+    tensors = {str(at): array for at, array in enumerate(packet.arrays)}
+    tensors["header"] = np.frombuffer(packet.header, np.uint8)
+    tensors[FORMAT] = np.array([VERSION, _checksum(packet)], np.uint32)
+    write_atomically(path, safetensors.numpy.save(tensors))
+
+
+def load_forest(path: str | os.PathLike[str]) -> Forest:
+    data = Path(path).read_bytes()
+    try:
+        tensors = safetensors.numpy.load(data)
+        version, checksum = tensors.pop(FORMAT).tolist()
+        if version == VERSION:
+            header = tensors.pop("header").tobytes()
+            packet = Packet(header, [tensors[str(at)] for at in range(len(tensors))])
+            if _checksum(packet) != checksum:
+                raise ValueError("its checksum is wrong")
+            forest: Forest = unpack(packet, Forest)
+            forest.check()
+            return forest
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or is not a drf-flower model: {error}") from None
+    raise ValueError(
+        f"{path} has format version {version}, and this release reads version {VERSION}: "
+        "upgrade drf-flower to open a newer model"
+    )

@@ -1,0 +1,264 @@
+"""Trees as flat arrays: the one form for memory, the wire and the model file."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from drf_flower.forest.bins import Bins
+from drf_flower.forest.compiled import Array, kernel, unsigned
+from drf_flower.forest.cuts import LANE_SIZE
+from drf_flower.forest.packet import Floats, Ints
+from drf_flower.table.limits import MAX_CLASSES, MAX_TREES
+
+
+def starts_of(sizes: Array) -> Array:
+    """Where each stretch starts, and last where all end."""
+    starts = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=starts[1:])
+    return starts
+
+
+def stretches(starts: Array, sizes: Array) -> Array:
+    """The indices of all these stretches, one after another."""
+    offsets = starts_of(sizes)
+    return np.asarray(np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1]))
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def within(array: Array, least: float, most: float) -> bool:
+    """False for NaN too."""
+    return not len(array) or bool(least <= array.min() and array.max() <= most)
+
+
+class Rows(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
+    """A sparse table: each row's number of entries, and the entries' columns and values."""
+
+    sizes: Ints
+    columns: Ints
+    values: Floats
+
+    @classmethod
+    def of(cls, dense: Array) -> Self:
+        rows, columns = dense.nonzero()
+        sizes = np.bincount(rows, minlength=len(dense)).astype(np.int32)
+        return cls(sizes, columns.astype(np.int32), dense[rows, columns].astype(np.float64))
+
+    @classmethod
+    def empty(cls, n_rows: int) -> Self:
+        return cls(np.zeros(n_rows, np.int32), np.empty(0, np.int32), np.empty(0))
+
+    @classmethod
+    def join(cls, tables: Sequence[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*map(msgspec.structs.astuple, tables), strict=True)))
+
+    @property
+    def row_of_entry(self) -> Array:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def dense(self, width: int) -> Array:
+        table = np.zeros((len(self.sizes), width))
+        table[self.row_of_entry, self.columns] = self.values
+        return table
+
+    def take(self, rows: Array) -> Self:
+        entries = stretches(starts_of(self.sizes)[rows], self.sizes[rows])
+        return type(self)(self.sizes[rows], self.columns[entries], self.values[entries])
+
+    def shares(self) -> Self:
+        """Each row divided by its sum, in single precision."""
+        rows = self.row_of_entry
+        shares = self.values / np.bincount(rows, self.values)[rows]
+        return replace(self, values=shares.astype(np.float32).astype(np.float64))
+
+    def check(self, what: str, n_rows: int, width: int, least: float, most: float) -> None:
+        fits = len(self.sizes) == n_rows and within(self.sizes, 0, width)
+        fits = fits and self.sizes.sum(dtype=np.int64) == len(self.columns) == len(self.values)
+        require(fits, f"the {what} have the wrong sizes")
+        require(within(self.columns, 0, width - 1), f"the {what} name an unknown class or feature")
+        require(within(self.values, least, most), f"the {what} hold NaN or a value out of range")
+
+
+@kernel
+def _count_table_leaves(tree_sizes: Array, nodes: Array) -> int:
+    """How many leaves have a row in the table, or -1 unless every node has an earlier parent."""
+    first, n_leaves = 0, 0
+    for size in tree_sizes:
+        reached, orphans = 1, 0
+        for at in range(size):
+            code = nodes[unsigned(first + at)]
+            orphans += at >= reached
+            reached += 2 * (code > 0)
+            n_leaves += code == 0
+        if orphans or reached != size:
+            return -1
+        first += size
+    return n_leaves
+
+
+class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
+    """Any number of binary trees.
+
+    A tree's nodes are in breadth-first order, so its split number k has the children 2k + 1 and
+    2k + 2, and no link is stored. A node's code is one of:
+
+    - 1 + 2 × cut + (1 if missing values go left): a split, with values <= threshold on the left;
+    - 0: a leaf that has the next row of `leaves`;
+    - -1 - c: a leaf of class c alone.
+    """
+
+    sizes: Ints
+    nodes: Ints
+    cut_features: Ints  # cuts are distinct, sorted by feature and threshold, and all in use
+    cut_thresholds: Floats
+    leaves: Rows
+    importances: Rows  # by tree and feature
+    vote_weights: Rows  # by tree and class, for weighted voting
+    sites: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @classmethod
+    def none(cls) -> Self:
+        ints, rows = np.empty(0, np.int32), Rows.empty(0)
+        return cls(ints, ints, ints, np.empty(0), rows, rows, rows, ())
+
+    @classmethod
+    def of(
+        cls,
+        sizes: Array,
+        nodes: Array,
+        features: Array,
+        thresholds: Array,
+        leaves: Rows,
+        importances: Rows | None = None,
+        site: str = "",
+    ) -> Self:
+        """From nodes whose cuts are in any order, repeated or unused."""
+        nodes, features, thresholds = _tidy_cuts(nodes, features, thresholds)
+        nothing = Rows.empty(len(sizes))
+        return cls(
+            sizes.astype(np.int32),
+            nodes,
+            features,
+            thresholds,
+            leaves,
+            importances.shares() if importances else nothing,
+            nothing,
+            (site,) * len(sizes),
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        offsets = starts_of(np.array([len(part.cut_features) for part in parts])).tolist()
+        nodes = [
+            part.nodes + (part.nodes > 0) * np.int32(2 * offset)
+            for part, offset in zip(parts, offsets, strict=False)
+        ]
+        return cls(
+            np.concatenate([part.sizes for part in parts]),
+            *_tidy_cuts(
+                np.concatenate(nodes),
+                np.concatenate([part.cut_features for part in parts]),
+                np.concatenate([part.cut_thresholds for part in parts]),
+            ),
+            Rows.join([part.leaves for part in parts]),
+            Rows.join([part.importances for part in parts]),
+            Rows.join([part.vote_weights for part in parts]),
+            tuple(site for part in parts for site in part.sites),
+        )
+
+    def take(self, indices: Sequence[int] | Array) -> Self:
+        chosen = np.asarray(indices, dtype=np.intp)
+        trees = np.split(self.nodes, starts_of(self.sizes)[1:-1])
+        n_rows = np.array([np.count_nonzero(tree == 0) for tree in trees])
+        nodes = np.concatenate([self.nodes[:0], *(trees[at] for at in chosen)])
+        return type(self)(
+            self.sizes[chosen],
+            *_tidy_cuts(nodes, self.cut_features, self.cut_thresholds),
+            self.leaves.take(stretches(starts_of(n_rows)[chosen], n_rows[chosen])),
+            self.importances.take(chosen),
+            self.vote_weights.take(chosen),
+            tuple(self.sites[at] for at in chosen),
+        )
+
+    def with_leaves(self, leaves: Rows) -> Self:
+        """The same splits, with one row of `leaves` for every leaf, in node order."""
+        return replace(self, nodes=np.maximum(self.nodes, 0), leaves=leaves)
+
+    def check(self, n_features: int, width: int, shares: bool) -> None:
+        """Raise ValueError unless kernels can safely run on these trees."""
+        n_trees, features, thresholds = len(self), self.cut_features, self.cut_thresholds
+        require(1 <= n_trees <= MAX_TREES, f"there must be 1 to {MAX_TREES:,} trees")
+        sized = within(self.sizes, 1, 2**31) and self.sizes.sum(dtype=np.int64) == len(self.nodes)
+        require(sized and len(self.sites) == n_trees, "the trees have the wrong sizes")
+        require(len(features) == len(thresholds), "the cuts have the wrong sizes")
+        require(within(features, 0, n_features - 1), "a split uses an unknown feature")
+        require(within(thresholds, -np.inf, np.inf), "a threshold is NaN")
+        rising = np.where(
+            np.diff(features), np.diff(features) > 0, thresholds[1:] > thresholds[:-1]
+        )
+        require(rising.all(), "the cuts are out of order")
+        known = within(self.nodes, -width if shares else 0, 2 * len(features))
+        require(known, "a node names an unknown cut or class")
+        n_leaves = _count_table_leaves(self.sizes, self.nodes)
+        require(n_leaves >= 0, "a node has no parent, or a child out of range")
+        self.leaves.check("leaves", n_leaves, width, *((0, 1) if shares else (-1e100, 1e100)))
+        if shares and n_leaves:
+            require(within(self.leaves.sizes, 1, width), "a leaf is empty")
+            totals = np.add.reduceat(self.leaves.values, starts_of(self.leaves.sizes)[:-1])
+            require(within(totals, 0.999, 1.001), "a leaf's shares do not add up to 1")
+        self.importances.check("importances", n_trees, n_features, 0, 1)
+        self.vote_weights.check("vote weights", n_trees, width, 0, 1)
+
+
+def breadth_first(children: Array, n_trees: int) -> tuple[Array, Array]:
+    """The order that Trees wants for linked nodes, and each tree's size.
+
+    The first n_trees nodes are the roots. `children` is nodes × 2, with -1 for a leaf.
+    """
+    levels, owners = [np.arange(n_trees)], [np.arange(n_trees)]
+    while len(levels[-1]):
+        below = children[levels[-1]].ravel()
+        levels.append(below[below >= 0])
+        owners.append(np.repeat(owners[-1], 2)[below >= 0])
+    trees = np.concatenate(owners)
+    return np.concatenate(levels)[np.argsort(trees, kind="stable")], np.bincount(trees)
+
+
+def _used_cuts(nodes: Array, n_cuts: int) -> Array:
+    # Leaves' negative codes index a tail, which spares masking them out.
+    seen = np.zeros(1 + 2 * n_cuts + MAX_CLASSES, bool)
+    seen[nodes] = True
+    return np.flatnonzero(seen[1 : 1 + 2 * n_cuts].view(np.uint16))
+
+
+def _renumber(nodes: Array, n_cuts: int, old: Array, new: Array) -> Array:
+    codes = np.zeros(1 + 2 * n_cuts + MAX_CLASSES, np.int32)
+    codes[-MAX_CLASSES:] = np.arange(-MAX_CLASSES, 0)
+    codes[1 + 2 * old], codes[2 + 2 * old] = 1 + 2 * new, 2 + 2 * new
+    return np.asarray(codes[nodes])
+
+
+def _tidy_cuts(nodes: Array, features: Array, thresholds: Array) -> tuple[Array, Array, Array]:
+    used = _used_cuts(nodes, len(features))
+    # Complex numbers sort by real, then imaginary part, and a stable sort is quick on sorted runs.
+    keys = features[used].astype(np.complex128)
+    keys.imag = thresholds[used]
+    cuts, _, new = np.unique(keys, return_index=True, return_inverse=True)
+    return _renumber(nodes, len(features), used, new), cuts.real.astype(np.int32), cuts.imag.copy()
+
+
+def on_edges(
+    bins: Bins, sizes: Array, nodes: Array, leaves: Rows, gains: Rows, site: str = ""
+) -> Trees:
+    """Trees from nodes made by split_code. They keep only the edges that they use."""
+    features = np.repeat(bins.lane_features.astype(np.int32), LANE_SIZE)
+    return Trees.of(sizes, nodes, features, bins.edges.ravel(), leaves, gains, site)

@@ -1,0 +1,166 @@
+"""Arrays and DataFrames as matrices of floats, with columns matched to a schema by name.
+
+pandas is imported only where a table needs it, since it would slow every start-up.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from drf_flower.table.limits import MAX_COLUMNS, MAX_ROWS
+from drf_flower.table.reading import fold
+from drf_flower.table.schema import Column, Schema, as_text, refuse_past, sorted_categories
+
+Matrix = NDArray[np.floating[Any]]
+_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+
+
+def as_table(X: Any) -> Any:
+    """A two-dimensional array of numbers, or a DataFrame."""
+    if hasattr(X, "tocsr"):
+        raise TypeError("sparse input is not supported: pass X.toarray()")
+    table = X.to_pandas() if not hasattr(X, "iloc") and hasattr(X, "to_pandas") else X
+    if not hasattr(table, "iloc"):
+        table = np.asarray(X)
+        if table.dtype.kind in "US":
+            table = np.asarray(X, dtype=object)  # numbers beside text stay numbers
+    if table.ndim != 2:
+        raise ValueError(
+            f"X must have rows and columns, but has shape {table.shape}. "
+            "Reshape your data: X.reshape(1, -1) is one row, X.reshape(-1, 1) one column."
+        )
+    if table.shape[1] == 0:
+        raise ValueError(
+            f"X has 0 feature(s) (shape={table.shape}) while a minimum of 1 is required."
+        )
+    refuse_past(MAX_ROWS, table.shape[0], "rows")
+    refuse_past(MAX_COLUMNS, table.shape[1], "columns")
+    if isinstance(table, np.ndarray) and table.dtype.kind not in "biuf":
+        if table.dtype.kind == "c":
+            raise ValueError("Complex data not supported")
+        import pandas as pd
+
+        return pd.DataFrame(table)
+    return table
+
+
+def names_of(table: Any) -> list[str] | None:
+    """The column names, or None if the columns only have positions."""
+    if isinstance(table, np.ndarray):
+        return None
+    names = table.columns.tolist()
+    return None if names == list(range(len(names))) else list(map(str, names))
+
+
+def _is_numeric(table: Any) -> bool:
+    return isinstance(table, np.ndarray) or all(t.kind in "biuf" for t in set(table.dtypes.values))
+
+
+def _distinct(series: Any) -> tuple[NDArray[np.intp], list[str]]:
+    """Each cell's index among the distinct texts, or -1 if it is missing."""
+    codes, found = series.array.factorize()
+    return codes, [as_text(value) for value in found.tolist()]
+
+
+def _describe(name: str, series: Any, min_rows: int) -> Column:
+    import pandas as pd
+
+    holds = pd.api.types.infer_dtype(series)
+    if holds in _NUMBERS or holds.startswith("timedelta"):
+        return Column(name)
+    if holds.startswith("date"):
+        return Column(name, "date")
+    codes, texts = _distinct(series)
+    if min_rows > 1:
+        counts = np.bincount(codes[codes >= 0], minlength=len(texts))
+        texts = [text for text, count in zip(texts, counts, strict=True) if count >= min_rows]
+    return Column(name, "category", sorted_categories(texts))
+
+
+def describe_columns(table: Any, min_rows: int = 1) -> tuple[Column, ...]:
+    """Each column's name and kind, and the categories that at least `min_rows` rows hold."""
+    names = names_of(table) or [f"x{at}" for at in range(table.shape[1])]
+    if _is_numeric(table):
+        return tuple(map(Column, names))
+    columns = zip(names, table.items(), strict=True)
+    return tuple(_describe(name, series, min_rows) for name, (_, series) in columns)
+
+
+def with_bounds(column: Column, values: Matrix) -> Column:
+    if column.kind == "category":
+        return column
+    finite = values[np.isfinite(values)]
+    bounds = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+    return msgspec.structs.replace(column, bounds=bounds)
+
+
+def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
+    """Where each wanted name stands: as it is spelled, or else in another case or spacing."""
+    exact = {name: at for at, name in enumerate(names)}
+    if len(exact) < len(names):
+        repeated = next(name for at, name in enumerate(names) if exact[name] != at)
+        raise ValueError(f"column name {repeated!r} occurs more than once")
+    taken = set(wanted)
+    loose = {fold(name): at for name, at in exact.items() if name not in taken}
+    return [exact[name] if name in exact else loose.get(fold(name)) for name in wanted]
+
+
+def _in_schema_order(schema: Schema, table: Any, owner: str) -> Any:
+    names = names_of(table) if schema.named else None
+    if names is None:
+        if table.shape[1] != len(schema.columns):
+            raise ValueError(
+                f"X has {table.shape[1]} features, but {owner} is expecting "
+                f"{len(schema.columns)} features as input"
+            )
+        return table
+    if names == schema.names:
+        return table
+    found = match_names(schema.names, names)
+    if None in found:
+        raise ValueError(f"column {schema.names[found.index(None)]!r} is missing")
+    return table.iloc[:, found]
+
+
+def _encode_column(column: Column, series: Any) -> Any:
+    import pandas as pd
+
+    if column.kind == "category":
+        codes, texts = _distinct(series)
+        return np.array([*(column.codes.get(text, np.nan) for text in texts), np.nan])[codes]
+    kind = series.dtype.kind
+    try:
+        if column.kind == "date" and kind not in "iuf":
+            dates = pd.to_datetime(series, utc=True, format="ISO8601")
+            series = (dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
+        elif kind == "m":
+            series = series.dt.total_seconds()
+        elif kind in "Mc":
+            raise TypeError
+        return series.to_numpy(dtype=np.float64, na_value=np.nan)
+    except (TypeError, ValueError):
+        # The message shows no cell, because a site may pass it on.
+        raise ValueError(f"column {column.name!r} holds a value that is no {column.kind}") from None
+
+
+def encode(schema: Schema, X: Any, owner: str = "the schema") -> Matrix:
+    """X as floats in the schema's column order. Missing cells and unseen categories are NaN."""
+    table = _in_schema_order(schema, as_table(X), owner)
+    if schema.all_numbers and _is_numeric(table):
+        if not isinstance(table, np.ndarray):
+            dtypes = set(table.dtypes.values)
+            single = dtypes == {np.dtype(np.float32)}
+            table = table.to_numpy(dtype=np.float32 if single else np.float64, copy=False)
+        exact_in_single = np.can_cast(table.dtype, np.float32)
+        return np.asarray(table, dtype=np.float32 if exact_in_single else np.float64)
+    if isinstance(table, np.ndarray):
+        import pandas as pd
+
+        table = pd.DataFrame(table)
+    values = np.empty(table.shape, order="F")
+    for at, (_, series) in enumerate(table.items()):
+        values[:, at] = _encode_column(schema.columns[at], series)
+    return values

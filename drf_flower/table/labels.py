@@ -1,0 +1,101 @@
+"""Targets: classes of any kind as indices, and regression targets as floats."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drf_flower.table.limits import MAX_CLASSES
+from drf_flower.table.schema import Label, as_text, refuse_past
+
+
+class WrongTask(ValueError):
+    """The target does not suit the task. The message shows no value."""
+
+
+def _vector(y: Any) -> Any:
+    if y is None:
+        raise ValueError("training requires y to be passed, but the target y is None")
+    if getattr(y, "ndim", None) == 1 and hasattr(y, "factorize"):
+        return y
+    # As objects, a NaN in a list of strings stays missing instead of becoming the class "nan".
+    vector = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        vector = vector[:, 0]
+    if vector.ndim != 1:
+        raise ValueError(f"y should be a 1d array, one target a row, but has shape {vector.shape}")
+    if vector.dtype.kind == "c":
+        raise ValueError("Complex data not supported")
+    return vector
+
+
+def sorted_classes(labels: Iterable[Label]) -> tuple[Label, ...]:
+    """Distinct labels in order. If some are text, all are taken as text."""
+    distinct = set(labels)
+    if any(isinstance(label, str) for label in distinct):
+        return tuple(sorted(set(map(as_text, distinct))))
+    return tuple(np.sort(np.array(list(distinct))).tolist())
+
+
+def _looks_continuous(classes: NDArray[Any], codes: NDArray[Any]) -> bool:
+    if classes.dtype.kind not in "iuf":
+        return False
+    if (classes % 1 != 0).any():
+        return True
+    # Prices or scores in whole numbers: many values, with gaps, and many of them met once.
+    scattered = len(classes) > 50 and float(classes[-1]) - float(classes[0]) >= len(classes)
+    return scattered and bool((np.bincount(codes) == 1).mean() > 0.1)
+
+
+def factorize(y: Any) -> tuple[NDArray[Any], NDArray[np.int32]]:
+    """The sorted classes of y, and each row's index among them."""
+    vector = _vector(y)
+    if isinstance(vector, np.ndarray) and vector.dtype.kind in "biuf":
+        classes, codes = np.unique(vector, return_inverse=True)
+        missing = ~np.isfinite(vector)
+    else:
+        import pandas as pd
+
+        codes, found = pd.factorize(vector)
+        missing = codes < 0
+        plain = (item.item() if isinstance(item, np.generic) else item for item in found.tolist())
+        labels = [item if isinstance(item, bool | int | float) else str(item) for item in plain]
+        classes = np.array(sorted_classes(labels))
+        codes = np.append(positions(classes.tolist(), labels), -1)[codes]
+    if missing.any():
+        raise ValueError(f"y has no label (NaN or infinity) in {missing.sum():,} rows")
+    if _looks_continuous(classes, codes):
+        raise WrongTask(
+            'Unknown label type: the target looks continuous. Use task="regression" '
+            "(--task regression, RandomForestRegressor), or give the classes as text."
+        )
+    refuse_past(MAX_CLASSES, len(classes), "classes")
+    return classes, codes.astype(np.int32)
+
+
+def positions(classes: Sequence[Label], labels: Sequence[Label]) -> NDArray[np.int32]:
+    """Each label's index among the classes, matched by value, or -1."""
+    index: dict[Label, int] = {as_text(label): at for at, label in enumerate(classes)}
+    index |= {label: at for at, label in enumerate(classes)}  # True is 1
+    found = [index.get(label, index.get(as_text(label), -1)) for label in labels]
+    return np.array(found, dtype=np.int32)
+
+
+def as_numbers(y: Any) -> NDArray[np.float64]:
+    vector = _vector(y)
+    try:
+        targets = np.array(vector, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise WrongTask("regression needs a target of numbers, but y holds other values") from None
+    if not (np.abs(targets) < 1e100).all():
+        raise ValueError("y holds NaN, infinity or a value past 1e100")
+    return targets
+
+
+def encode_targets(classes: Sequence[Label], y: Any) -> NDArray[Any]:
+    """Class indices, -1 for a label that is not among them; or numbers if there are no classes."""
+    if not classes:
+        return as_numbers(y)
+    own, codes = factorize(y)
+    return positions(classes, own.tolist())[codes]
