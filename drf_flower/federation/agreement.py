@@ -1,0 +1,108 @@
+"""One schema from the sites' descriptions: columns match by name, all else by value."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from drf_flower.federation.messages import Description
+from drf_flower.table.encoding import match_names
+from drf_flower.table.labels import sorted_classes
+from drf_flower.table.reading import Reading, fold
+from drf_flower.table.schema import Column, Schema, Task, sorted_categories
+
+
+def _names(description: Description) -> list[str]:
+    return [column.name for column in description.columns]
+
+
+def _reference(descriptions: Mapping[str, Description]) -> Description:
+    """The first site with the most common set of columns, and the largest such set."""
+    sets = {
+        site: (own.named, frozenset(map(fold, _names(own)))) for site, own in descriptions.items()
+    }
+    votes = Counter(sets.values())
+    return descriptions[max(sets, key=lambda site: (votes[sets[site]], len(sets[site][1])))]
+
+
+def _aligned(names: list[str], named: bool, own: Description, optional: set[str]) -> list[Any]:
+    """The site's column for each name; None where it has no values to offer."""
+    if not (named and own.named):
+        if len(own.columns) != len(names):
+            raise ValueError(f"it has {len(own.columns)} columns, where {len(names)} are expected")
+        places: list[Any] = list(range(len(names)))
+    else:
+        places = match_names(names, _names(own))
+        lacking = [
+            n for n, at in zip(names, places, strict=True) if at is None and n not in optional
+        ]
+        if lacking:
+            raise ValueError(f"it lacks the column {lacking[0]!r}")
+    silent = {*own.blank, *own.withheld}
+    return [
+        None if at is None or own.columns[at].name in silent else own.columns[at] for at in places
+    ]
+
+
+def _common_reading(readings: list[Reading]) -> Reading | None:
+    """The options that all sites share, with every site's missing markers and labels."""
+    if not readings:
+        return None
+    first, *others = map(msgspec.structs.asdict, readings)
+    common = {name: value for name, value in first.items() if all(o[name] == value for o in others)}
+    missing: dict[str, tuple[str, ...]] = {}
+    for reading in readings:
+        for column, markers in reading.missing.items():
+            missing[column] = tuple(dict.fromkeys((*missing.get(column, ()), *markers)))
+    labels = {label: name for reading in readings for label, name in reading.labels.items()}
+    return Reading(**common | {"target": first["target"], "missing": missing, "labels": labels})
+
+
+def agree(
+    descriptions: Mapping[str, Description], task: Task, public: Schema | None
+) -> tuple[Schema, dict[str, str], list[str]]:
+    """The schema, the sites that do not fit it with the reason, and notes for the user."""
+    reference = _reference(descriptions)
+    names = public.names if public else _names(reference)
+    named = public.named if public else reference.named
+    optional = set() if public else set(reference.withheld)
+    misfits, offers, notes = {}, {}, []
+    for site, description in descriptions.items():
+        try:
+            offers[site] = _aligned(names, named, description, optional)
+        except ValueError as error:
+            misfits[site] = str(error)
+    kinds = []
+    for at, name in enumerate(names):
+        offered = {site: own[at].kind for site, own in offers.items() if own[at]}
+        votes = Counter(offered.values()).most_common(1)
+        kinds.append(public.columns[at].kind if public else votes[0][0] if votes else "number")
+        for site, kind in offered.items():
+            # A public schema may declare number codes to be categories.
+            if kind != kinds[-1] and not (public and kinds[-1] == "category"):
+                reason = f"its column {name!r} is a {kind}, where a {kinds[-1]} is expected"
+                misfits.setdefault(site, reason)
+    fitting = [own for site, own in descriptions.items() if site not in misfits]
+    reading = _common_reading([own.reading for own in fitting if own.reading])
+    if public:
+        return msgspec.structs.replace(public, reading=public.reading or reading), misfits, notes
+    columns = []
+    withheld = {fold(name) for own in fitting for name in own.withheld}
+    for at, name in enumerate(names):
+        held = [own[at] for site, own in offers.items() if own[at] and site not in misfits]
+        if named and (name in optional or (not held and fold(name) in withheld)):
+            notes.append(f"Column {name!r} is left out: it looks like an identifier or free text.")
+        else:
+            categories = sorted_categories(text for column in held for text in column.categories)
+            columns.append(Column(name, kinds[at], categories))
+    known = set(map(fold, names))
+    for site, own in descriptions.items():
+        extra = [name for name in _names(own) if fold(name) not in known | withheld]
+        if extra and named and own.named and site not in misfits:
+            notes.append(f"Column {extra[0]!r} of site {site} is not used: other sites lack it.")
+    classes = sorted_classes(label for own in fitting for label in own.classes)
+    if task == "classification" and not classes:
+        raise ValueError("no site has enough rows of any class to name it")
+    classes = classes if task == "classification" else ()
+    return Schema(tuple(columns), classes, named, reading), misfits, notes

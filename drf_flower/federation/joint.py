@@ -1,0 +1,268 @@
+"""`joint`: all trees grow together, one level a round, from histograms summed over the sites."""
+
+import math
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from drf_flower.federation import value_counts
+from drf_flower.federation.fixed_point import ROUND_BYTES
+from drf_flower.federation.frontier import arrays_of, by_width, layout_of
+from drf_flower.federation.levels import (
+    HIGH,
+    LOW,
+    MAY_MISS,
+    Decisions,
+    Level,
+    choose_candidates,
+    decide,
+)
+from drf_flower.federation.messages import Advance, Candidates, Histograms, Plant, Scale
+from drf_flower.federation.plan import Plan
+from drf_flower.federation.run import CutShort, Layout, Run, Talk
+from drf_flower.forest.bins import Bins
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.cuts import LANE_SIZE, new_search
+from drf_flower.forest.growth import Growth, derive_seed, feature_order
+from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.trees import Rows, Trees, breadth_first, on_edges, starts_of, stretches
+from drf_flower.table.schema import Schema
+
+DEFAULT_DEPTH = 32
+_SPARE_ROUNDS = 2  # for nodes that find no cut at first
+_WAVE_BYTES = 2**30  # what the trees that grow together may take, at a site or the coordinator
+_MOST_CANDIDATES = 2**24
+
+Sent, Received = TypeVar("Sent"), TypeVar("Received")
+Total = Callable[[Histograms, Layout], Generator[Sent, Received, list[Array]]]
+
+
+def rounds(plan: Plan) -> int:
+    return value_counts.ROUNDS + (plan.growth.max_depth or DEFAULT_DEPTH) + _SPARE_ROUNDS
+
+
+def _sample_share(growth: Growth, total_rows: int) -> float:
+    """The share of distinct rows that a bootstrap sample of this size would hold."""
+    size = growth.max_samples or 1.0
+    draws = size / total_rows if isinstance(size, int) else size
+    return -math.expm1(-draws) if growth.bootstrap else 1.0
+
+
+class JointGrower:
+    """Grows trees through `total`, which sums a request over all sites or MPI ranks."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        bins: Bins,
+        scale: Scale,
+        growth: Growth,
+        total_rows: int,
+        seed: int,
+        leaf_floor: int = 1,
+    ) -> None:
+        growth = replace(growth, max_depth=growth.max_depth or DEFAULT_DEPTH)
+        self._schema, self._bins, self._scale, self._seed = schema, bins, scale, seed
+        self._total_rows, self._share = total_rows, _sample_share(growth, total_rows)
+        self._rules = growth.rules(total_rows, len(schema.columns), leaf_floor)
+        self._features = feature_order(schema)
+        self._search = new_search((LANE_SIZE + 1) * schema.width, schema.width)
+        self.waves: list[Trees] = []
+
+    def grow(self, indices: range, total: Total[Sent, Received]) -> Generator[Sent, Received, None]:
+        """Append the trees to `waves`. If CutShort passes through, it has those grown so far."""
+        per_tree = self._total_rows * (4 + len(self._bins.edges) / 4)
+        at_once = max(1, int(_WAVE_BYTES / per_tree))
+        for first in range(0, len(indices), at_once):
+            wave = _Wave(self._roots(indices[first : first + at_once]))
+            try:
+                yield from self._grow_wave(wave, indices[first], total)
+            except CutShort:
+                if wave.n_levels:
+                    self.waves.append(self._finished(wave))
+                raise
+            self.waves.append(self._finished(wave))
+
+    def _roots(self, indices: range) -> Level:
+        n_trees, width = len(indices), self._schema.width
+        reach = np.zeros((n_trees, len(self._bins.edges), 3), np.uint8)
+        reach[:, :, HIGH], reach[:, :, MAY_MISS] = self._bins.lane_bins - 1, 1
+        return Level(
+            ids=np.arange(n_trees),
+            keys=np.array([derive_seed("joint", self._seed, index) for index in indices]),
+            depths=np.zeros(n_trees, np.int64),
+            attempts=np.zeros(n_trees, np.int64),
+            n_rows=np.full(n_trees, self._total_rows),
+            amounts=np.zeros(n_trees, np.int64),
+            class_start=np.arange(n_trees + 1) * width,
+            classes=np.tile(np.arange(width, dtype=np.int32), n_trees),
+            counts=np.zeros(n_trees * width, np.int64),
+            reach=reach,
+        )
+
+    def _grow_wave(
+        self, wave: "_Wave", first_tree: int, total: Total[Sent, Received]
+    ) -> Generator[Sent, Received, None]:
+        level, rules, edges = wave.roots, self._rules, self._bins.edges
+        edge_counts = (self._bins.lane_bins - 1).astype(np.int32)
+        plant = Plant(
+            first_tree, len(level.ids), self._share, edge_counts, edges[edges < np.inf], self._scale
+        )
+        step: dict[str, Any] = {"plant": plant}
+        while len(level.ids) and wave.n_levels < rules.max_depth + _SPARE_ROUNDS:
+            made, first_node = Decisions.blank(level), 0
+            while first_node < len(level.ids):
+                wanted = self._candidates(level, first_node, made)
+                layout = layout_of(wanted, regression=not self._schema.classes)
+                sums = by_width((yield from total(Histograms(wanted, **step), layout)))
+                asked, cells = arrays_of(wanted), np.zeros(3, np.int64)
+                if not decide(level, first_node, rules, asked, *sums, self._search, cells, made):
+                    raise CutShort("The sites' sums contradict each other.")
+                step, first_node = {}, first_node + len(wanted.widths)
+            level, keep = wave.descend(level, made, self._is_open)
+            step = {"advance": Advance(made.splits, keep)}
+
+    def _is_open(self, n_rows: Array, n_classes: Array, depths: Array) -> Array:
+        mixed = n_classes > bool(self._schema.classes)
+        return np.asarray(
+            mixed & (n_rows >= self._rules.min_split) & (depths < self._rules.max_depth)
+        )
+
+    def _candidates(self, level: Level, first: int, made: Decisions) -> Candidates:
+        n_nodes, lane_start = len(level.ids) - first, self._bins.lane_start
+        room = min(n_nodes * lane_start[-1], _MOST_CANDIDATES) + lane_start[-1]
+        widths, n_candidates = (np.empty(n_nodes, np.int32) for _ in range(2))
+        per_candidate = [np.empty(room, np.int32) for _ in range(4)]
+        n_nodes, n_wanted = choose_candidates(
+            level,
+            first,
+            self._rules,
+            lane_start,
+            self._features,
+            np.empty_like(self._features),
+            ROUND_BYTES,
+            (widths, n_candidates, *per_candidate),
+            made.retry,
+        )
+        starts = level.class_start[first : first + n_nodes + 1]
+        return Candidates(
+            first,
+            widths[:n_nodes],
+            np.diff(starts).astype(np.int32),
+            n_candidates[:n_nodes],
+            level.classes[starts[0] : starts[-1]],
+            *(array[:n_wanted] for array in per_candidate),
+        )
+
+    def _finished(self, wave: "_Wave") -> Trees:
+        n_trees, schema = len(wave.roots.ids), self._schema
+        split_ids, splits, gains = map(np.concatenate, zip(*wave.splits, strict=True))
+        children = np.full((wave.n_nodes, 2), -1)
+        children[split_ids] = n_trees + np.arange(2 * len(split_ids)).reshape(-1, 2)
+        order, sizes = breadth_first(children, n_trees)
+        codes, gain_of = np.zeros(wave.n_nodes, np.int32), np.zeros(wave.n_nodes)
+        codes[split_ids], gain_of[split_ids] = splits, gains
+        nodes, roots = codes[order], wave.roots
+        # A root that drew fewer rows than a leaf needs says nothing.
+        enough = roots.n_rows >= self._rules.min_leaf
+        root_counts = np.where(enough[:, None], roots.counts.reshape(n_trees, -1), 1)
+        held = Rows.join([Rows.of(root_counts), *wave.counts])
+        is_leaf = nodes == 0
+        leaf_ids = order[is_leaf]
+        if schema.classes:
+            pure = held.sizes[leaf_ids] == 1
+            nodes[is_leaf] = np.where(pure, -1 - held.columns[starts_of(held.sizes)[leaf_ids]], 0)
+            leaves = held.take(leaf_ids[~pure]).shares()
+        else:
+            means = np.concatenate([roots.amounts * enough, *wave.amounts]) / held.values
+            leaves = Rows.of(self._scale.centre + self._scale.step * means[leaf_ids, None])
+        features = self._bins.lane_features[(nodes[~is_leaf] - 1) // (2 * LANE_SIZE)]
+        cells = np.repeat(np.arange(n_trees), sizes)[~is_leaf] * len(schema.columns) + features
+        by_feature = np.bincount(cells, gain_of[order[~is_leaf]], n_trees * len(schema.columns))
+        return on_edges(self._bins, sizes, nodes, leaves, Rows.of(by_feature.reshape(n_trees, -1)))
+
+
+class _Wave:
+    """The nodes made so far. They are numbered as they come: the roots, then pairs of children."""
+
+    def __init__(self, roots: Level) -> None:
+        self.roots, self.n_nodes, self.n_levels = roots, len(roots.ids), 0
+        self.splits: list[tuple[Array, Array, Array]] = []
+        self.counts: list[Rows] = []
+        self.amounts: list[Array] = []
+
+    def descend(
+        self, level: Level, made: Decisions, is_open: Callable[[Array, Array, Array], Array]
+    ) -> tuple[Level, Array]:
+        """Record the splits. Returns the next open nodes, and which sides of each node they are."""
+        self.n_levels += 1
+        split = made.splits > 0
+        # Each node has two successors here. Without a split, the first is the node itself.
+        sizes = np.diff(level.class_start)
+        left = np.where(np.repeat(split, sizes), made.left_counts, level.counts)
+        entries = stretches(np.repeat(level.class_start[:-1], 2), np.repeat(sizes, 2))
+        successor = np.repeat(np.arange(2 * len(sizes)), np.repeat(sizes, 2))
+        counts = np.where(successor & 1, (level.counts - left)[entries], left[entries])
+        held = np.flatnonzero(counts)
+        n_classes = np.bincount(successor[held], minlength=2 * len(sizes)).astype(np.int32)
+        table = Rows(n_classes, level.classes[entries[held]], counts[held].astype(np.float64))
+        n_rows = np.bincount(successor, counts).astype(np.int64)
+        left_amounts = np.where(split, made.left_amounts, level.amounts)
+        amounts = np.column_stack([left_amounts, level.amounts - left_amounts]).ravel()
+        depths = np.repeat(level.depths + split, 2)
+
+        born = np.flatnonzero(np.repeat(split, 2))
+        ids = np.repeat(level.ids, 2)
+        ids[born] = self.n_nodes + np.arange(len(born))
+        self.n_nodes += len(born)
+        self.splits.append((level.ids[split], made.splits[split], made.gains[split]))
+        self.counts.append(table.take(born))
+        self.amounts.append(amounts[born])
+
+        stays = is_open(n_rows, n_classes, depths).reshape(-1, 2) & split[:, None]
+        stays[:, 0] |= made.retry
+        kept = np.flatnonzero(stays)
+        parents, sides, own = kept >> 1, kept & 1, table.take(kept)
+        reach, new = level.reach.take(parents, axis=0), np.flatnonzero(split[parents])
+        codes, side = made.splits[parents[new]] - 1, sides[new]
+        lanes = codes // (2 * LANE_SIZE)
+        reach[new, lanes, np.where(side, LOW, HIGH)] = made.gap[parents[new], side]
+        reach[new, lanes, MAY_MISS] &= side != codes & 1
+        keys = np.where(
+            split[parents],
+            level.keys[parents] * 0x2545F4914F6CDD1D + sides + 1,
+            level.keys[parents],
+        )
+        following = Level(
+            ids=ids[kept],
+            keys=keys ^ (keys >> 29),
+            depths=depths[kept],
+            attempts=np.where(split[parents], 0, level.attempts[parents] + 1),
+            n_rows=n_rows[kept],
+            amounts=amounts[kept],
+            class_start=starts_of(own.sizes),
+            classes=own.columns,
+            counts=own.values.astype(np.int64),
+            reach=reach,
+        )
+        return following, (stays[:, 0] + 2 * stays[:, 1]).astype(np.int32)
+
+
+def train(run: Run) -> Talk[Forest]:
+    plan, schema = run.plan, run.schema
+    bins, scale = yield from value_counts.agree_bins(run)
+    grower = JointGrower(
+        schema, bins, scale, plan.growth, run.total_rows, plan.seed, run.leaf_floor
+    )
+    record = Federation("joint")
+    try:
+        yield from grower.grow(range(plan.n_estimators), run.total)
+    except CutShort as cause:
+        if not grower.waves:
+            raise
+        run.note(f"The forest is cut short. {cause}")
+        record = Federation("joint", cut_short=True)
+    combiner = "soft" if schema.classes else plan.combiner
+    return Forest(schema, Trees.join(grower.waves), combiner, federation=record)

@@ -1,0 +1,227 @@
+"""The coordinator's kernels for joint growth: which histograms to ask for, and what they decide."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from drf_flower.forest.compiled import Array, inlined, kernel, random_below, signed, unsigned
+from drf_flower.forest.cuts import (
+    LANE_SIZE,
+    MISSING,
+    SQUARED_ERROR,
+    Node,
+    Search,
+    add_cell,
+    best_cut,
+    goes_right,
+    midway,
+    purity_of,
+    split_code,
+)
+from drf_flower.forest.grower import Rules
+
+LOW, HIGH, MAY_MISS = range(3)
+_RETRY_FACTOR = 4  # a node that found no cut asks for this many times the features and bins
+
+
+class Level(NamedTuple):
+    """The open nodes. `decide` corrects their counts, sums and reach in place."""
+
+    ids: Array
+    keys: Array  # seeds that follow from a node's path, whatever else is open
+    depths: Array
+    attempts: Array
+    n_rows: Array
+    amounts: Array  # regression: the sum of targets
+    class_start: Array
+    classes: Array
+    counts: Array  # beside `classes`
+    reach: Array  # nodes × lanes × (LOW, HIGH, MAY_MISS): the codes that its rows can have
+
+
+class Decisions(NamedTuple):
+    splits: Array  # a split code, or 0
+    retry: Array
+    gains: Array
+    gap: Array  # nodes × 2: the highest code on the left, and the lowest on the right
+    left_amounts: Array
+    left_counts: Array  # beside Level.classes
+
+    @classmethod
+    def blank(cls, level: Level) -> "Decisions":
+        n_nodes = len(level.ids)
+        return cls(
+            np.zeros(n_nodes, np.int32),
+            np.zeros(n_nodes, bool),
+            np.zeros(n_nodes),
+            np.zeros((n_nodes, 2), np.uint8),
+            np.zeros(n_nodes, np.int64),
+            np.zeros(len(level.classes), np.int64),
+        )
+
+
+@inlined
+def _can_vary(reach: Array) -> bool:
+    return bool(reach[HIGH] + reach[MAY_MISS] > reach[LOW] and reach[HIGH] >= reach[LOW])
+
+
+@kernel
+def choose_candidates(
+    level: Level,
+    first_node: int,
+    rules: Rules,
+    lane_start: Array,
+    features: Array,
+    picks: Array,
+    byte_budget: int,
+    wanted: tuple[Array, ...],
+    retry: Array,
+) -> tuple[int, int]:
+    """Fill `wanted` for as many nodes as fit. Returns their number and that of the candidates.
+
+    `retry` says whether a node that finds no cut has anything left to try.
+    """
+    widths, n_candidates, lanes, origins, strides, slots = wanted
+    n_features, n_wanted, n_bytes = len(features), 0, 0
+    for node in range(first_node, len(level.ids)):
+        if n_bytes > byte_budget or n_wanted + lane_start[-1] > len(lanes):
+            return node - first_node, n_wanted
+        n_rows, attempt, reach = level.n_rows[node], level.attempts[node], level.reach[node]
+        seed = random_below(level.keys[node], attempt, 2**53)
+        effort = _RETRY_FACTOR ** min(attempt, 8)
+        # Few rows have few ways to be split, so they need few features and few cuts.
+        most_features = min(rules.max_features, 2 ** min(n_rows, 20) - 1) * effort
+        most_bins = max(4, int(3 * math.sqrt(n_rows))) * effort
+        before, n_drawn, n_varying, n_slots, coarse = n_wanted, 0, 0, 0, False
+        while n_drawn < n_features and n_varying < most_features:
+            if n_varying and not attempt and n_drawn >= rules.max_features:
+                break
+            pick = picks[n_drawn] = n_drawn + random_below(seed, n_drawn, n_features - n_drawn)
+            features[n_drawn], features[pick] = features[pick], features[n_drawn]
+            feature, varies = features[n_drawn], False
+            n_drawn += 1
+            for lane in range(lane_start[feature], lane_start[feature + 1]):
+                # A root asks even when nothing can vary, to learn its own counts.
+                if _can_vary(reach[lane]) or (not level.depths[node] and n_wanted == before):
+                    low, high = signed(reach[lane, LOW]), signed(reach[lane, HIGH])
+                    stride = max(high - low, 0) // most_bins + 1
+                    origin = low - random_below(seed, n_features + lane, stride)
+                    lanes[n_wanted], origins[n_wanted], strides[n_wanted] = lane, origin, stride
+                    slots[n_wanted] = max(high - origin, 0) // stride + 1 + reach[lane, MAY_MISS]
+                    n_slots += slots[n_wanted]
+                    n_wanted += 1
+                    varies, coarse = True, coarse or stride > 1
+            n_varying += varies
+        for at in range(n_drawn - 1, -1, -1):
+            features[at], features[picks[at]] = features[picks[at]], features[at]
+        retry[node] = n_wanted > before and (coarse or n_drawn < n_features)
+        width = (n_rows >= 2**8) + (n_rows >= 2**16)
+        widths[node - first_node], n_candidates[node - first_node] = width, n_wanted - before
+        cell_bytes = (4 << min(width, 1)) * (rules.criterion == SQUARED_ERROR) + (1 << width)
+        n_bytes += n_slots * (level.class_start[node + 1] - level.class_start[node]) * cell_bytes
+    return len(level.ids) - first_node, n_wanted
+
+
+@inlined
+def _count(counts: tuple[Array, ...], width: int, cell: int) -> int:
+    at = unsigned(cell)
+    return int(
+        signed(counts[0][at] if width == 0 else counts[1][at] if width == 1 else counts[2][at])
+    )
+
+
+@inlined
+def _sum(sums: tuple[Array, ...], width: int, cell: int) -> int:
+    if width == 0:
+        return int(signed(np.int32(sums[0][cell])))
+    return int(signed(sums[1][cell] if width == 1 else sums[2][cell]))
+
+
+@kernel
+def decide(
+    level: Level,
+    first_node: int,
+    rules: Rules,
+    wanted: tuple[Array, ...],
+    counts: tuple[Array, ...],
+    sums: tuple[Array, ...],
+    search: Search,
+    next_cell: Array,
+    made: Decisions,
+) -> bool:
+    """Find each node's best cut. Returns False if the sums contradict each other."""
+    widths, n_classes, n_candidates, _, lanes, origins, strides, slots = wanted
+    regression, candidate = rules.criterion == SQUARED_ERROR, 0
+    for index in range(len(widths)):
+        node, width, size = first_node + index, widths[index], signed(n_classes[index])
+        totals = level.counts[level.class_start[node] :]
+        best, chosen, chosen_cell, below, above, side = -1.0, -1, 0, 0, 0, 0
+        for at in range(candidate, candidate + n_candidates[index]):
+            reach, first_cell = level.reach[node, lanes[at]], next_cell[width]
+            next_cell[width] += slots[at] * size
+            n_bins = slots[at] - reach[MAY_MISS]
+            centre = level.amounts[node] // max(level.n_rows[node], 1)
+            n_items, n_rows, amount, lowest, highest, n_present = 0, 0, 0, -1, -1, 0
+            for channel in range(size):
+                search.totals[channel] = 0
+            for slot in range(slots[at]):
+                code, before = slot if slot < n_bins else MISSING, n_rows
+                for channel in range(size):
+                    count = _count(counts, width, first_cell + slot * size + channel)
+                    search.totals[channel] += count
+                    n_rows += count
+                    if regression:
+                        own = _sum(sums, width, first_cell + slot)
+                        search.amounts[unsigned(n_items)] = own - count * centre
+                        amount += own
+                    n_items = add_cell(search, n_items, n_rows, code, channel, count << 32)
+                occupied = (n_rows > before) & (slot < n_bins)
+                lowest = slot if occupied & (lowest < 0) else lowest
+                highest, n_present = (slot, n_rows) if occupied else (highest, n_present)
+            # A root's counts are only a bound until its first histogram arrives.
+            if level.depths[node] == 0 and at == candidate and n_rows <= level.n_rows[node]:
+                level.n_rows[node], level.amounts[node] = n_rows, amount
+                for channel in range(size):
+                    totals[channel] = search.totals[channel]
+            for channel in range(size):
+                if totals[channel] != search.totals[channel] or n_rows != level.n_rows[node]:
+                    return False
+            reach[MAY_MISS] = n_present < n_rows
+            if lowest < 0:
+                reach[LOW], reach[HIGH] = 1, 0
+                continue
+            reach[LOW] = max(reach[LOW], origins[at] + lowest * strides[at])
+            reach[HIGH] = min(reach[HIGH], origins[at] + (highest + 1) * strides[at] - 1)
+            purity = purity_of(search, rules.criterion, size)
+            centred = float(amount - n_rows * centre)
+            summary = Node(rules.criterion, rules.min_leaf, size, n_rows, n_rows, centred, purity)
+            gain, left_slot, right_slot, missing_left = best_cut(search, summary, n_items, best)
+            if left_slot >= 0:
+                best, chosen, chosen_cell = gain, at, first_cell
+                below, above, side = left_slot, right_slot, missing_left
+        candidate += n_candidates[index]
+        n_held = 0
+        for channel in range(size):
+            n_held += totals[channel] > 0
+        settled = best == 0 if regression else n_held < 2
+        if settled or level.n_rows[node] < rules.min_split:
+            made.retry[node] = False
+        elif chosen >= 0:
+            origin, stride = origins[chosen], strides[chosen]
+            has_missing = level.reach[node, lanes[chosen], MAY_MISS]
+            for slot in range(slots[chosen]):
+                code = MISSING if has_missing and slot == slots[chosen] - 1 else slot
+                if not goes_right(code, below, side):
+                    for channel in range(size):
+                        count = _count(counts, width, chosen_cell + slot * size + channel)
+                        made.left_counts[level.class_start[node] + channel] += count
+                    if regression:
+                        made.left_amounts[node] += _sum(sums, width, chosen_cell + slot)
+            highest = min(origin + (below + 1) * stride - 1, LANE_SIZE - 2)
+            lowest = MISSING if above == MISSING else origin + above * stride
+            last_left = midway(highest, lowest, level.keys[node] & 1)
+            made.splits[node] = split_code(lanes[chosen], last_left, side)
+            made.gap[node, 0], made.gap[node, 1] = highest, lowest
+            made.gains[node], made.retry[node] = max(best, 0.0), False
+    return True

@@ -1,0 +1,89 @@
+"""What to train: the settings of `federate` and of the Flower strategies."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from drf_flower.forest.growth import Growth, check_count
+from drf_flower.forest.model import Combiner, parse_voting
+from drf_flower.forest.threads import count_threads
+from drf_flower.table.limits import MAX_TREES
+from drf_flower.table.schema import Schema, Task
+
+PER_SITE_POLICIES = ("rf_s_dts_a", "rf_s_dts_wa")
+GLOBAL_POLICIES = ("rf_s_dts_a_all", "rf_s_dts_wa_all")
+POLICIES = (*PER_SITE_POLICIES, *GLOBAL_POLICIES)
+MERGES = (*POLICIES, "all")
+METHODS = (*MERGES, "refit", "joint")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """docs/api.md explains each setting. Merges in one plan are judged on the same trees."""
+
+    methods: tuple[str, ...]
+    growth: Growth
+    seed: int
+    task: Task = "classification"
+    n_estimators: int = 100
+    n_trees_per_client: int | None = None
+    n_total_trees: int | None = None
+    voting: str = "soft"
+    validation: tuple[Any, Any] | None = None
+    schema: Schema | None = None
+    evaluate: bool = False
+    secure_sums: bool = False  # sites that need them get them anyway
+    min_sites: int = 1
+    n_jobs: int | None = -1
+
+    @classmethod
+    def of(cls, methods: str | Sequence[str], random_state: Any = None, **settings: Any) -> Self:
+        """From flat keyword arguments, those of the tree grower among them."""
+        if settings.get("task", cls.task) not in ("classification", "regression"):
+            raise ValueError(f"task is 'classification' or 'regression', not {settings['task']!r}")
+        tree = {name: settings.pop(name) for name in Growth.__struct_fields__ if name in settings}
+        if isinstance(random_state, np.random.RandomState):
+            random_state = random_state.randint(2**31)
+        seed = secrets.randbits(62) if random_state is None else random_state
+        check_count("random_state", seed, 0, 2**63 - 1)
+        return cls(
+            methods=(methods,) if isinstance(methods, str) else tuple(dict.fromkeys(methods)),
+            growth=Growth.of(settings.get("task") == "regression", **tree),
+            seed=int(seed),
+            **{k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()},
+        )
+
+    def __post_init__(self) -> None:
+        count_threads(self.n_jobs)
+        check_count("n_estimators", self.n_estimators, 1, MAX_TREES)
+        for name in ("n_trees_per_client", "n_total_trees", "min_sites"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), 1)
+        if parse_voting(self.voting) != "soft" and self.task == "regression":
+            raise ValueError("voting is not a setting for regression")
+        if self.validation is not None and len(self.validation) != 2:
+            raise ValueError("validation must be a pair (X, y)")
+        if self.schema and bool(self.schema.classes) == (self.task == "regression"):
+            raise ValueError("a schema lists classes for classification, and none for regression")
+        for method in self.methods or ("",):
+            self._check_method(method)
+
+    def _check_method(self, method: str) -> None:
+        if method not in METHODS:
+            raise ValueError(f"the method must be one of {', '.join(METHODS)}, not {method!r}")
+        if method in GLOBAL_POLICIES and self.validation is None:
+            raise ValueError(
+                f"{method} needs validation=(X, y): scores on different sites' rows do not compare"
+            )
+        if method not in MERGES and self.combiner not in ("soft", "mean"):
+            if not set(self.methods) & set(MERGES):
+                raise ValueError(f'{method} works with voting="soft" only')
+        if method == "joint" and self.growth.class_weight is not None:
+            raise ValueError("joint does not take class_weight")
+
+    @property
+    def combiner(self) -> Combiner:
+        return "mean" if self.task == "regression" else parse_voting(self.voting)

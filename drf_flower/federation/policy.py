@@ -1,0 +1,76 @@
+"""What a site lets leave it. The policy is local: no request can loosen it."""
+
+import os
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+SUMMING_METHODS = ("refit", "joint")
+GUARDED_FLOOR = 5
+LEAST_MASKED_SITES = 3
+
+
+def default_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("DRF_FLOWER_STATE") or platformdirs.user_state_dir("drf-flower"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SitePolicy:
+    """The defaults are the guarded policy. docs/privacy.md gives the rules in full."""
+
+    leaf_floor: int = GUARDED_FLOOR  # the fewest rows behind a leaf, a name or a count
+    allow: Collection[str] = ()  # any of "refit" and "joint"
+    plain_sums: bool = False  # answer those even without secure sums over three sites
+    keep_columns: Collection[str] = ()  # never taken for identifiers
+    secret: bytes | None = field(default=None, repr=False)  # None: made once and kept in `folder`
+    folder: str | os.PathLike[str] | None = field(default_factory=default_folder)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.leaf_floor, int) or self.leaf_floor < 1:
+            raise ValueError(f"leaf_floor must be a whole number from 1, not {self.leaf_floor!r}")
+        if not set(self.allow) <= set(SUMMING_METHODS):
+            raise ValueError(f"allow takes a list of {SUMMING_METHODS}, not {self.allow!r}")
+        if self.secret is None and self.folder is None:
+            raise ValueError("a policy needs a secret, or a folder to keep one in")
+
+    @classmethod
+    def guarded(cls, **changes: Any) -> Self:
+        """For rows that must stay private. The default of ForestClient and `drf-flower site`."""
+        return cls(**changes)
+
+    @classmethod
+    def open(cls, **changes: Any) -> Self:
+        """For experiments: leaves of one row, every request, and nothing kept on disk."""
+        rules = {"leaf_floor": 1, "allow": SUMMING_METHODS, "plain_sums": True}
+        return cls(**rules | {"secret": b"", "folder": None} | changes)
+
+    @property
+    def screens(self) -> bool:
+        """Whether identifiers, thresholds and errors are screened, as with any floor above 1."""
+        return self.leaf_floor > 1
+
+    def load_secret(self) -> bytes:
+        if self.secret is not None:
+            return self.secret
+        from filelock import FileLock
+
+        from drf_flower.forest.storage import write_atomically
+
+        path = self.file("secret")
+        with FileLock(self.file("secret.lock")):
+            if not path.exists():
+                write_atomically(path, secrets.token_bytes(32), mode=0o600)
+            secret = path.read_bytes()
+        if len(secret) < 16:
+            raise ValueError(f"{path} is too short to be a secret")
+        return secret
+
+    def file(self, name: str) -> Path:
+        """A file in the site's folder, which only its owner can read."""
+        assert self.folder is not None
+        Path(self.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Path(self.folder, name)
