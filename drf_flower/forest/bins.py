@@ -74,19 +74,24 @@ def place_edges(
             capped_before = capped
     owed, placed = 0.5, 0
     for gap in range(n_gaps):
-        owed += min(1.0, steps[gap] * scale) if n_gaps > budget else 1.0
-        if owed >= 1 and placed < budget:
-            owed -= 1
-            below, above = high[gap], low[gap + 1]
-            edge = below / 2 + above / 2
-            if below < np.float32(edge) < above:
-                edge = np.float32(edge)  # prediction is fastest on such thresholds
-            elif not below < edge < above:
-                if strict:
-                    continue
-                edge = below
-            edges[placed // EDGES_PER_LANE, placed % EDGES_PER_LANE] = edge
-            placed += 1
+        step = min(1.0, steps[gap] * scale) if n_gaps > budget else 1.0
+        owed += step
+        if owed < 1 or placed == budget:
+            continue
+        below, above = high[gap], low[gap + 1]
+        edge = below / 2 + above / 2
+        # Prediction is fastest on single-precision thresholds, so a close one is worth a wait.
+        if below < np.float32(edge) < above:
+            edge = np.float32(edge)
+        elif step < 0.25 and owed < 1.25 and not below == np.float32(edge) == above:
+            continue
+        owed -= 1
+        if not below < edge < above:
+            if strict:
+                continue
+            edge = below
+        edges[placed // EDGES_PER_LANE, placed % EDGES_PER_LANE] = edge
+        placed += 1
 
 
 @kernel

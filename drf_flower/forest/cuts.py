@@ -7,7 +7,7 @@ of distinct rows, so that one addition sums both.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,6 +83,11 @@ def _x_log_x(table: Array, x: int) -> float:
 
 
 @inlined
+def _bits(value: float) -> Any:
+    return np.float64(value).view(np.int64)
+
+
+@inlined
 def purity_of(search: Search, criterion: int, n_channels: int) -> float:
     purity = 0.0
     for channel in range(n_channels):
@@ -141,11 +146,12 @@ def _scan(
             else:
                 left_amount += search.amounts[unsigned(at)]
             score = (left_amount * weight - amount * on_left) ** 2
-        # Only the last item of a bin can end the left side. Arithmetic spares a branch here.
-        inside_bin = ((item ^ items[unsigned(at + 1)]) >> BIN_SHIFT) == 0
-        if score > to_beat * divisor + 1e300 * inside_bin:
+        # A cut must beat the best, and a higher bin must follow. Both tests are in one sign bit,
+        # because a branch on the second alone would mispredict.
+        rise = (items[unsigned(at + 1)] >> BIN_SHIFT) - (item >> BIN_SHIFT)
+        if _bits(to_beat * divisor - score) & -rise < 0:
             n_left = search.rows_through[at] - rows_before
-            if min(n_left, node.n_rows - n_left) >= node.min_leaf and item >> BIN_SHIFT != MISSING:
+            if min(n_left, node.n_rows - n_left) >= node.min_leaf:
                 to_beat, best_item, best_weight = score / divisor, at, left_weight
     return (to_beat - offset) * factor, best_item, best_weight
 

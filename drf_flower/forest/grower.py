@@ -56,7 +56,7 @@ class Data(NamedTuple):
 class Work(NamedTuple):
     """One thread's memory. `tags` and `features` are set for each tree."""
 
-    tags: Array  # by row: weight << 32 | class
+    tags: Array  # by row: class << 32 | weight
     features: Array  # a permutation, with those known to be constant in the node first
     rows: Array  # the tree's rows, each node's together and ascending
     spare: Array
@@ -108,20 +108,30 @@ def new_work(n_rows: int, n_features: int, width: int) -> tuple[Work, Grown]:
 @inlined
 def _count_classes(work: Work, search: Search, rules: Rules, rows: Array) -> tuple[Node, float]:
     """Number the node's classes and total them. Also returns the gain of a perfect split."""
-    n_channels, weight = 0, 0
-    for at in range(len(rows)):
-        tag = work.tags[rows[at]]
-        label = unsigned(tag & LOW_HALF)
-        channel = work.channel_of[label]
-        if channel < 0:
-            channel = work.channel_of[label] = n_channels
-            work.class_of[channel], search.totals[channel] = label, 0
-            n_channels += 1
-        search.totals[unsigned(channel)] += tag >> 32
-        weight += tag >> 32
-        work.entries[at] = channel << 32 | tag >> 32
-    for channel in range(n_channels):
-        work.channel_of[work.class_of[channel]] = -1
+    n_channels, weight, totals = 0, 0, search.totals
+    if len(work.channel_of) == 2:  # the common case needs no tables
+        second = 0
+        for at in range(len(rows)):
+            tag = work.entries[at] = work.tags[rows[at]]
+            weight += tag & LOW_HALF
+            second += tag & LOW_HALF & -(tag >> 32)
+        totals[0], totals[1] = weight - second, second
+        n_channels = 1 + (0 < second < weight)
+        work.class_of[0], work.class_of[1] = second == weight, 1
+    else:
+        for at in range(len(rows)):
+            tag = work.tags[rows[at]]
+            label = unsigned(tag >> 32)
+            channel = work.channel_of[label]
+            if channel < 0:
+                channel = work.channel_of[label] = n_channels
+                work.class_of[unsigned(channel)], totals[unsigned(channel)] = label, 0
+                n_channels += 1
+            totals[unsigned(channel)] += tag & LOW_HALF
+            work.entries[at] = channel << 32 | tag & LOW_HALF
+        for channel in range(n_channels):
+            work.channel_of[unsigned(work.class_of[channel])] = -1
+            weight += totals[channel]
     purity = purity_of(search, rules.criterion, n_channels)
     impurity = weight - purity / weight
     if rules.criterion == ENTROPY:
@@ -136,7 +146,7 @@ def _sum_targets(data: Data, work: Work, rules: Rules, rows: Array) -> tuple[Nod
     centre = data.targets[rows[0]]
     weight, amount, squares = 0, 0.0, 0.0
     for at in range(len(rows)):
-        step, target = work.tags[rows[at]] >> 32, data.targets[rows[at]] - centre
+        step, target = work.tags[rows[at]], data.targets[rows[at]] - centre
         work.entries[at], work.amounts[at] = step, step * target
         weight += step
         amount += step * target
@@ -365,7 +375,7 @@ def grow_tree(
     n_rows = 0
     for row in range(len(work.tags)):
         work.rows[unsigned(n_rows)] = row
-        n_rows += work.tags[row] >> 32 > 0
+        n_rows += work.tags[row] & LOW_HALF > 0
     for feature in range(len(grown.gains)):
         grown.gains[feature] = 0.0
     stack, regression = work.stack, rules.criterion == SQUARED_ERROR

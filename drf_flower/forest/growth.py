@@ -168,7 +168,7 @@ def _sampling(table: Binned, growth: Growth, leaf_floor: int) -> _Sampling:
     rows = np.flatnonzero(weights)
     if len(rows) < leaf_floor:
         raise ValueError("too few rows have a weight above zero to grow a tree")
-    n_draws, cumulative = 0, np.empty(0)
+    n_draws, cumulative, tags = 0, np.empty(0), labels << 32
     if growth.bootstrap:
         n_draws = growth.max_samples if isinstance(growth.max_samples, int) else len(rows)
         if isinstance(growth.max_samples, float):
@@ -178,9 +178,9 @@ def _sampling(table: Binned, growth: Growth, leaf_floor: int) -> _Sampling:
     else:
         if (weights % 1).any() or weights.sum() > _TOTAL_WEIGHT:
             weights = np.ceil(weights * (_TOTAL_WEIGHT / weights.sum()))
-        labels |= weights.astype(np.int64) << 32
+        tags |= weights.astype(np.int64)
     totals = np.zeros(len(classes) if per_sample else 0, np.int64)
-    return _Sampling(labels, n_draws, rows.astype(np.uint32), cumulative, totals, leaf_floor)
+    return _Sampling(tags, n_draws, rows.astype(np.uint32), cumulative, totals, leaf_floor)
 
 
 @kernel
@@ -202,25 +202,25 @@ def _draw_sample(sampling: _Sampling, seed: int, tags: Array) -> None:
                 at += half * (cumulative[unsigned(at + half - 1)] <= point)
                 size -= half
         row = rows[unsigned(at)] if len(rows) < len(tags) else unsigned(at)
-        n_distinct += tags[row] >> 32 == 0
-        tags[row] += 1 << 32
+        n_distinct += tags[row] & LOW_HALF == 0
+        tags[row] += 1
     # Even a tree that is one leaf must rest on enough distinct rows.
     at = random_below(seed, sampling.n_draws, len(rows))
     while n_distinct < sampling.min_rows:
         at = (at + 1) % len(rows)
-        if tags[rows[at]] >> 32 == 0:
-            tags[rows[at]] += 1 << 32
+        if tags[rows[at]] & LOW_HALF == 0:
+            tags[rows[at]] += 1
             n_distinct += 1
     if len(totals):
         for label in range(len(totals)):
             totals[label] = 0
         for tag in tags:
-            totals[tag & LOW_HALF] += tag >> 32
+            totals[tag >> 32] += tag & LOW_HALF
         for row in rows:
-            label, count = tags[row] & LOW_HALF, tags[row] >> 32
+            label, count = tags[row] >> 32, tags[row] & LOW_HALF
             if count:
                 weight = 1 + count * (_TOTAL_WEIGHT // len(totals)) // totals[label]
-                tags[row] = weight << 32 | label
+                tags[row] = label << 32 | weight
 
 
 def grow_trees(

@@ -12,9 +12,11 @@ from drf_flower.forest.compiled import Array, flat, inlined, kernel, signed, uns
 from drf_flower.forest.threads import in_threads
 from drf_flower.forest.trees import Trees, starts_of
 
-_MISSING_KEY = 2**31 - 1  # adding 1 wraps it to the lowest key, which sends it left
-_TILE_CELLS = 2**17
-_NODE = np.dtype([("child", np.uint32), ("feature", np.uint32), ("key", np.int32)])
+_MISSING_KEY = 0x7F800001  # just above infinity's
+_LEAF_KEY = _MISSING_KEY  # no key is above it, so a row stays in its leaf
+_TILE_CELLS = 2**15
+_STEPS_AT_ONCE = 3
+_NODE = np.dtype([("child", "u4"), ("feature", "u4"), ("key", "i4"), ("entry", "u4")])
 _single: Any = np.float32
 _int32: Any = np.int32
 
@@ -22,7 +24,7 @@ _int32: Any = np.int32
 class Packed(NamedTuple):
     """A split has its left child, 2 × feature + missing_left, and its threshold's key.
 
-    A leaf has child 0, and in the other two fields the stretch of entries that it votes with.
+    A leaf is its own child. It votes with the key - _LEAF_KEY entries from `entry` on.
     """
 
     nodes: Array
@@ -46,7 +48,7 @@ class Ballots(NamedTuple):
 def _key(value: float) -> Any:
     single = _single(value)
     bits = single.view(_int32)
-    key = _int32((-(bits & _MISSING_KEY) if bits < 0 else bits) + (single < value))
+    key = _int32((-(bits & 0x7FFFFFFF) if bits < 0 else bits) + (single < value))
     return key if value == value else _int32(_MISSING_KEY)
 
 
@@ -58,7 +60,7 @@ def _pack_nodes(
     at, n_leaves, entry = 0, 0, 0
     for tree in range(len(sizes)):
         child = 1
-        for _ in range(sizes[tree]):
+        for place in range(sizes[tree]):
             code, node = codes[at], nodes[at]
             at += 1
             if code > 0:
@@ -66,11 +68,12 @@ def _pack_nodes(
                 node.child, node.feature = child, 2 * features[cut] + ((code - 1) & 1)
                 node.key = ranks[cut] if ranks[cut] >= 0 else _key(thresholds[cut])
                 child += 2
-            elif code < 0:
-                own = ballots.first_pure[tree] - 1 - code
-                node.child, node.feature, node.key = 0, own, own + 1
+                continue
+            node.child, node.feature = place, 0
+            if code < 0:
+                node.entry, node.key = ballots.first_pure[tree] - 1 - code, _LEAF_KEY + 1
             else:
-                node.child, node.feature, node.key = 0, entry, entry + ballots.leaf_sizes[n_leaves]
+                node.entry, node.key = entry, _LEAF_KEY + ballots.leaf_sizes[n_leaves]
                 entry += ballots.leaf_sizes[n_leaves]
                 n_leaves += 1
 
@@ -101,84 +104,112 @@ def _fill_keys(
     n_rows: int,
     n_columns: int,
     keys: Array,
-) -> tuple[int, int]:
-    """Key a tile of rows, laid out as the input is. Returns its row and column strides."""
-    by_row = column_stride == 1
-    n_lines, length = (1, n_rows * n_columns) if by_row else (n_columns, n_rows)
-    for line in range(n_lines):
-        source, target = cells[first * row_stride + line * column_stride :], keys[line * length :]
-        for at in range(length):
-            target[at] = _key(source[at])
-    row_step, column_step = (n_columns, 1) if by_row else (1, n_rows)
+) -> bool:
+    """Key a tile of rows, row by row. Returns whether any value is missing.
+
+    If so, each key comes twice: for splits that send missing values right, and left.
+    """
+    n_keys = n_rows * n_columns
+    if column_stride == 1:
+        source = cells[first * row_stride :]
+        for at in range(n_keys):
+            keys[at] = _key(source[at])
+    else:
+        for column in range(n_columns):
+            source = cells[first + column * column_stride :]
+            for row in range(n_rows):
+                keys[unsigned(n_keys + row)] = _key(source[row])
+            for row in range(n_rows):
+                keys[unsigned(row * n_columns + column)] = keys[unsigned(n_keys + row)]
     for index in range(len(packed.ranked)):
         feature, start, stop = (
             packed.ranked[index, 0],
             packed.ranked[index, 1],
             packed.ranked[index, 2],
         )
+        source, ranks = cells[first * row_stride + feature * column_stride :], keys[n_keys:]
         for row in range(n_rows):
-            value = cells[(first + row) * row_stride + feature * column_stride]
-            at, size = start, stop - start + 1
-            while size > 1:
-                half = size >> 1
-                at += half * (packed.thresholds[unsigned(at + half - 1)] < value)
-                size -= half
-            if value == value:
-                keys[row * row_step + feature * column_step] = at - start
-    return row_step, column_step
+            ranks[row] = 0
+        size = stop - start + 1
+        while size > 1:
+            half = size >> 1
+            cuts = packed.thresholds[start + half - 1 :]
+            for row in range(n_rows):
+                below = cuts[unsigned(ranks[row])] < source[unsigned(row * row_stride)]
+                ranks[row] += half & -signed(below)
+            size -= half
+        for row in range(n_rows):
+            if keys[row * n_columns + feature] != _MISSING_KEY:
+                keys[row * n_columns + feature] = ranks[row]
+    highest = _int32(0)
+    for at in range(n_keys):
+        highest = max(highest, keys[at])
+    if highest != _MISSING_KEY:
+        return False
+    for at in range(n_keys - 1, -1, -1):
+        key = keys[unsigned(at)]
+        keys[unsigned(2 * at)], keys[unsigned(2 * at + 1)] = key, -key if key == highest else key
+    return True
 
 
 @kernel
 def _walk_tile(
     packed: Packed,
     keys: Array,
-    row_step: int,
-    column_step: int,
+    doubled: bool,
+    n_columns: int,
     first: int,
     n_rows: int,
     scratch: Array,
     totals: Array,
     reached: Array,
 ) -> None:
-    active, places = scratch[0], scratch[1]
+    shift, row_keys = unsigned(not doubled), n_columns << doubled
+    places, offsets, rows, leaves = scratch[0], scratch[1], scratch[2], scratch[3]
     for tree in range(len(packed.tree_start) - 1):
         nodes = packed.nodes[packed.tree_start[tree] :]
         for row in range(n_rows):
-            active[row], places[row] = row, 0
-        # One level at a time for all rows still on their way: no load waits for the one before.
-        n_active = n_rows if nodes[0].child else 0
+            places[row], offsets[row], rows[row] = 0, row * row_keys, row
+        n_active, n_steps = n_rows, 2 * _STEPS_AT_ONCE
         while n_active:
+            # One level at a time for all rows still on their way: no load waits for the last.
+            for _ in range(n_steps):
+                for at in range(n_active):
+                    node = nodes[places[at]]
+                    key = keys[unsigned(offsets[at]) + (unsigned(node.feature) >> shift)]
+                    places[at] = node.child + (key > node.key)
+            for at in range(n_active):
+                leaves[rows[at]] = places[at]
+                offsets[at] = nodes[places[at]].key < _LEAF_KEY
             n_left = 0
             for at in range(n_active):
-                row = active[at]
-                node = nodes[places[row]]
-                key = keys[unsigned(row * row_step + signed(node.feature >> 1) * column_step)]
-                place = unsigned(node.child + (_int32(key + (node.feature & 1)) > node.key))
-                places[row], active[unsigned(n_left)] = place, row
-                n_left += nodes[place].child != 0
-            n_active = n_left
+                row, goes_on, to = rows[at], offsets[at], unsigned(n_left)
+                places[to], offsets[to], rows[to] = places[at], row * row_keys, row
+                n_left += goes_on
+            n_active, n_steps = n_left, _STEPS_AT_ONCE
         if len(reached):
             for row in range(n_rows):
-                reached[tree, first + row] = packed.tree_start[tree] + places[row]
+                reached[tree, first + row] = packed.tree_start[tree] + leaves[row]
             continue
         for row in range(n_rows):
-            leaf, own = nodes[places[row]], totals[unsigned(first + row)]
-            entry = signed(leaf.feature)
-            while entry < leaf.key:
+            leaf, own = nodes[leaves[row]], totals[unsigned(first + row)]
+            if leaf.key == _LEAF_KEY + 1:
+                own[unsigned(packed.columns[leaf.entry])] += packed.amounts[leaf.entry]
+                continue
+            for entry in range(signed(leaf.entry), signed(leaf.entry) + leaf.key - _LEAF_KEY):
                 own[unsigned(packed.columns[unsigned(entry)])] += packed.amounts[unsigned(entry)]
-                entry += 1
 
 
 def _walk(packed: Packed, values: Array, totals: Array, reached: Array, n_jobs: int | None) -> None:
     matrix, n_columns = flat(values), values.shape[1]
-    tile = min(max(_TILE_CELLS // n_columns, 128), 8192, max(len(values), 1))
+    tile = min(max(_TILE_CELLS // n_columns, 128), 2048, max(len(values), 1))
 
     def work(start: int, stop: int) -> None:
-        keys, scratch = np.empty(tile * n_columns, np.int32), np.empty((2, tile), np.uint32)
+        keys, scratch = np.empty(2 * tile * n_columns, np.int32), np.empty((4, tile), np.uint32)
         for first in range(start, stop, tile):
             n_rows = min(tile, stop - first)
-            steps = _fill_keys(packed, *matrix, first, n_rows, n_columns, keys)
-            _walk_tile(packed, keys, *steps, first, n_rows, scratch, totals, reached)
+            doubled = _fill_keys(packed, *matrix, first, n_rows, n_columns, keys)
+            _walk_tile(packed, keys, doubled, n_columns, first, n_rows, scratch, totals, reached)
 
     in_threads(work, len(values), n_jobs, len(values) * (20 * len(packed.tree_start) + n_columns))
 

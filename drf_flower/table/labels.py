@@ -39,13 +39,16 @@ def sorted_classes(labels: Iterable[Label]) -> tuple[Label, ...]:
 
 
 def _looks_continuous(classes: NDArray[Any], codes: NDArray[Any]) -> bool:
-    if classes.dtype.kind not in "iuf":
+    if classes.dtype.kind not in "iuf" or not len(classes):
         return False
     if (classes % 1 != 0).any():
         return True
     # Prices or scores in whole numbers: many values, with gaps, and many of them met once.
-    scattered = len(classes) > 50 and float(classes[-1]) - float(classes[0]) >= len(classes)
-    return scattered and bool((np.bincount(codes) == 1).mean() > 0.1)
+    # Class numbers can look so at a small site, but they start near 0 and stay small.
+    lowest, highest = float(classes[0]), float(classes[-1])
+    scattered = len(classes) > 100 and highest - lowest >= len(classes)
+    unlike_classes = abs(lowest) > 20 or highest > MAX_CLASSES
+    return scattered and unlike_classes and bool((np.bincount(codes) == 1).mean() > 0.1)
 
 
 def factorize(y: Any) -> tuple[NDArray[Any], NDArray[np.int32]]:
