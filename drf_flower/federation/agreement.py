@@ -56,7 +56,9 @@ def _common_reading(readings: list[Reading]) -> Reading | None:
         for column, markers in reading.missing.items():
             missing[column] = tuple(dict.fromkeys((*missing.get(column, ()), *markers)))
     labels = {label: name for reading in readings for label, name in reading.labels.items()}
-    return Reading(**common | {"target": first["target"], "missing": missing, "labels": labels})
+    return msgspec.structs.replace(
+        Reading(**common), target=first["target"], missing=missing, labels=labels
+    )
 
 
 def agree(
@@ -67,7 +69,7 @@ def agree(
     names = public.names if public else _names(reference)
     named = public.named if public else reference.named
     optional = set() if public else set(reference.withheld)
-    misfits, offers, notes = {}, {}, []
+    misfits, offers, notes = {}, {}, list[str]()
     for site, description in descriptions.items():
         try:
             offers[site] = _aligned(names, named, description, optional)

@@ -60,7 +60,7 @@ class Holding:
         for column, own in zip(schema.columns, values.T, strict=True):
             if column.categories and floor > 1:
                 counts = np.bincount(own[own >= 0].astype(np.intp))
-                common = [] if column.name in self.withheld else np.flatnonzero(counts >= floor)
+                common = np.flatnonzero((counts >= floor) & (column.name not in self.withheld))
                 column = replace(column, categories=tuple(column.categories[at] for at in common))
             columns.append(column)
         classes = np.empty(0)

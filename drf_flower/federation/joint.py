@@ -35,7 +35,8 @@ _SPARE_ROUNDS = 2  # for nodes that find no cut at first
 _WAVE_BYTES = 2**30  # what the trees that grow together may take, at a site or the coordinator
 _MOST_CANDIDATES = 2**24
 
-Sent, Received = TypeVar("Sent"), TypeVar("Received")
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 Total = Callable[[Histograms, Layout], Generator[Sent, Received, list[Array]]]
 
 

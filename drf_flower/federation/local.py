@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from drf_flower.federation.coordinator import Coordinator
+from drf_flower.federation.messages import Ask
 from drf_flower.federation.plan import Plan
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
-from drf_flower.forest.packet import Packet
+from drf_flower.forest.packet import Packet, unpack
 from drf_flower.forest.threads import count_threads, in_order
 
 if TYPE_CHECKING:
     from drf_flower.forest.estimators import Estimator
+
+_THREADED_CELLS = 200_000  # on smaller tables, threads only contend for the GIL
 
 Tables = Sequence[tuple[Any, Any]] | Mapping[str, tuple[Any, Any]]
 
@@ -22,7 +25,9 @@ def make_sites(
     tables: Tables, policy: SitePolicy | Sequence[SitePolicy] | None, n_jobs: int | None
 ) -> list[Site]:
     """Sites that run side by side, each with threads in proportion to its rows."""
-    named = dict(tables.items() if isinstance(tables, Mapping) else enumerate(tables))
+    named: dict[Any, tuple[Any, Any]] = dict(
+        tables.items() if isinstance(tables, Mapping) else enumerate(tables)
+    )
     if not named or any(len(pair) != 2 for pair in named.values()):
         raise ValueError("sites must be a list or a dict of (X, y) pairs, with at least one")
     policies = (
@@ -37,9 +42,9 @@ def make_sites(
     ]
 
 
-def _reply(node: int, site: Site, request: Packet) -> tuple[int, Packet]:
+def _reply(node: int, site: Site, request: Packet, ask: Ask) -> tuple[int, Packet]:
     try:
-        return node, site.reply(request, reraise=True)
+        return node, site.reply(request, ask)
     except ValueError as error:
         raise ValueError(f"Site {site.name}: {error}") from error
 
@@ -51,8 +56,12 @@ def run_locally(
     coordinator = Coordinator(plan, strict=True)
     while (request := coordinator.request) is not None:
         nodes: Any = range(len(sites)) if coordinator.nodes is None else coordinator.nodes
-        tasks = (functools.partial(_reply, node, sites[node], request) for node in nodes)
-        coordinator.receive(in_order(tasks, min(count_threads(plan.n_jobs), len(nodes))))
+        ask: Ask = unpack(request, Ask)
+        tasks = (functools.partial(_reply, node, sites[node], request, ask) for node in nodes)
+        n_threads = min(count_threads(plan.n_jobs), len(nodes))
+        if not ask.schema or coordinator.run.total_rows * len(ask.schema.columns) < _THREADED_CELLS:
+            n_threads = 1
+        coordinator.receive(in_order(tasks, n_threads))
         after_round()
     return coordinator
 

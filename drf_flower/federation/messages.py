@@ -38,12 +38,12 @@ class Scale(msgspec.Struct, frozen=True):
 # Requests
 
 
-class Describe(Message):
+class Describe(Message, frozen=True):
     task: Task
     methods: tuple[str, ...]
 
 
-class Grow(Message):
+class Grow(Message, frozen=True):
     n_trees: TreeCount
     growth: Growth
     hold_out: bool = False  # keep the ranking rows out of the trees
@@ -52,27 +52,27 @@ class Grow(Message):
     split_anyway: bool = False  # a site of one class splits at random, for other sites to refit
 
 
-class Summed(Message):
+class Summed(Message, frozen=True):
     """A request whose replies count only as their total over sites."""
 
     method: ClassVar[str]
 
 
-class SumLeaves(Summed):
+class SumLeaves(Summed, frozen=True):
     method = "refit"
     trees: Trees
     total_rows: Count
     scale: Scale
 
 
-class Calibrate(Summed):
+class Calibrate(Summed, frozen=True):
     method = "refit"
     trees: Trees  # their leaves hold the pooled counts; for regression, a count and a sum
     prior: Floats
     scale: Scale
 
 
-class CountValues(Summed):
+class CountValues(Summed, frozen=True):
     """Split cell i of a column, 2**shifts[i] keys from lows[i] on, into 2**bits[i] equal parts."""
 
     method = "joint"
@@ -118,14 +118,14 @@ class Candidates(msgspec.Struct, frozen=True, eq=False):
     slots: Ints
 
 
-class Histograms(Summed):
+class Histograms(Summed, frozen=True):
     method = "joint"
     candidates: Candidates
     plant: Plant | None = None
     advance: Advance | None = None
 
 
-class Finish(Message):
+class Finish(Message, frozen=True):
     """The final model. With `own`, the site evaluates it against the forest that `own` grows."""
 
     forest: Forest
@@ -149,7 +149,7 @@ class Ask(msgspec.Struct, frozen=True, eq=False):
 # Replies
 
 
-class Description(Message):
+class Description(Message, frozen=True):
     columns: tuple[Column, ...]
     classes: tuple[Label, ...]
     named: bool
@@ -162,24 +162,24 @@ class Description(Message):
     wants_masks: bool = False
 
 
-class Grown(Message):
+class Grown(Message, frozen=True):
     trees: Trees
     accuracy: Floats  # by tree, or empty
     weighted_accuracy: Floats
 
 
-class Sums(Message):
+class Sums(Message, frozen=True):
     vectors: tuple[Words, ...]
 
 
-class Evaluation(Message):
+class Evaluation(Message, frozen=True):
     """On the site's test rows: the federated forest, and the one that it would have had alone."""
 
     federated: Tally | None = None
     own: Tally | None = None
 
 
-class Refusal(Message):
+class Refusal(Message, frozen=True):
     reason: Annotated[str, msgspec.Meta(max_length=1000)]
 
 

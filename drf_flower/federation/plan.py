@@ -78,9 +78,8 @@ class Plan:
             raise ValueError(
                 f"{method} needs validation=(X, y): scores on different sites' rows do not compare"
             )
-        if method not in MERGES and self.combiner not in ("soft", "mean"):
-            if not set(self.methods) & set(MERGES):
-                raise ValueError(f'{method} works with voting="soft" only')
+        if self.combiner in ("sv", "wv") and not set(self.methods) & set(MERGES):
+            raise ValueError(f'{method} works with voting="soft" only')
         if method == "joint" and self.growth.class_weight is not None:
             raise ValueError("joint does not take class_weight")
 

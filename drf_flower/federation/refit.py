@@ -45,7 +45,7 @@ def rounds(plan: Plan) -> int:
 def _bare(trees: Trees) -> Trees:
     """The splits alone."""
     none = Rows.empty(len(trees))
-    bare = trees.with_leaves(Rows.empty(np.count_nonzero(trees.nodes <= 0)))
+    bare = trees.with_leaves(Rows.empty((len(trees.nodes) + len(trees)) // 2))
     return replace(bare, importances=none, vote_weights=none)
 
 

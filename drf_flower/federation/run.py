@@ -127,9 +127,9 @@ class Run:
                 self.upload_bytes[name] += packet.nbytes  # type: ignore[union-attr]
         for name in sorted_categories(found.keys() - failed.keys()):
             self.nodes[name], self.descriptions[name] = found[name]
-            if set(plan.methods) & set(SUMMING_METHODS):
-                if len(self.descriptions[name].public_key) != KEY_BYTES:
-                    failed[name] = "its reply is malformed: it has no key for secure sums"
+            keyless = len(self.descriptions[name].public_key) != KEY_BYTES
+            if keyless and set(plan.methods) & set(SUMMING_METHODS):
+                failed[name] = "its reply is malformed: it has no key for secure sums"
         self._leave_out(failed)
         self._require_sites(plan.min_sites)
         described = {site: self.descriptions[site] for site in self.nodes}
@@ -201,7 +201,7 @@ class Run:
             described = {site: self.descriptions[site] for site in self.nodes}
             wanted = self.plan.secure_sums or any(own.wants_masks for own in described.values())
             self._peers = {site: own.public_key for site, own in described.items() if wanted}
-        totals = [np.zeros(size, dtype) for dtype, size in layout]
+        totals: list[Array] = [np.zeros(size, dtype) for dtype, size in layout]
 
         def accept(_: str, reply: Sums) -> None:
             if [(v.dtype, len(v)) for v in reply.vectors] != [(v.dtype, len(v)) for v in totals]:

@@ -51,6 +51,7 @@ from drf_flower.table.reading import Reading
 class RunState(msgspec.Struct):
     """All that a site remembers between the requests of one run. It never leaves the site."""
 
+    run: str = ""
     private_key: bytes = b""
     peers: dict[str, bytes] | None = None
     last_summed_round: int = 0
@@ -90,19 +91,20 @@ class Site:
     def secret(self) -> bytes:
         return self.policy.load_secret()
 
-    def reply(self, packet: Packet, reraise: bool = False) -> Packet:
+    def reply(self, packet: Packet, local: Ask | None = None) -> Packet:
         """The answer to a packed Ask. Only a Refused error's text goes into it.
 
-        Any other error is logged here, or with `reraise` passed to a caller who may see the rows.
+        Any other error is logged here. A caller in this process, who may see the rows, passes the
+        unpacked ask as `local` and gets the error itself.
         """
-        ask = None
+        ask = local
         try:
-            ask = self._read(packet)
+            ask = local or self._read(packet)
             reply = self.answer(ask, packet)
         except Refused as refusal:
             reply = Refusal(str(refusal)[:1000])
         except Exception:
-            if reraise:
+            if local:
                 raise
             log.exception("Site %s could not answer.", self.name)
             reply = Refusal("it met an error, which its own log explains")
@@ -138,6 +140,8 @@ class Site:
     def answer(self, ask: Ask, packet: Packet) -> Reply:
         request = ask.request
         if isinstance(request, Describe):
+            if ask.run != self.state.run:
+                self.state = RunState(ask.run, evaluated=self.state.evaluated)
             return self.describe(request)
         if isinstance(request, Grow):
             return self.grow(ask, request)
@@ -249,7 +253,7 @@ class Site:
     def _check_sum(self, ask: Ask, request: Summed, rows: Encoded) -> None:
         self._check_allowed(request.method)
         state = self.state
-        if not state.private_key:
+        if not state.private_key or state.run != ask.run:
             raise Refused("it restarted during the run")
         if len(set(ask.peers.values())) < LEAST_MASKED_SITES and not self.policy.plain_sums:
             raise Refused(f"it needs secure sums over at least {LEAST_MASKED_SITES} sites")

@@ -14,7 +14,7 @@ def _exact_thresholds(thresholds: Array) -> Array:
     low = np.where(low > thresholds, np.nextafter(low, np.float32(-np.inf)), low)
     boundary = low.astype(np.float64) / 2 + np.nextafter(low, np.float32(np.inf)).astype(float) / 2
     rounds_up = boundary.astype(np.float32) > low
-    return np.where(rounds_up, np.nextafter(boundary, -np.inf), boundary)
+    return np.asarray(np.where(rounds_up, np.nextafter(boundary, -np.inf), boundary))
 
 
 def _convert(estimator: Any, columns: Array | None, site: str) -> Trees:

@@ -102,7 +102,7 @@ def _scan(
 ) -> tuple[float, int, int]:
     """The best gain above `best`, the last item left of that cut or -1, and the weight there."""
     items, totals, left, table = search.items, search.totals, search.left, search.x_log_x
-    if scoring == GINI or scoring == ENTROPY:
+    if scoring < SQUARED_ERROR:
         for channel in range(node.n_channels):
             left[channel] = 0
     weight = float(node.weight)

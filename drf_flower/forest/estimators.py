@@ -55,7 +55,7 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         if np.asarray(y).ndim == 2 if not hasattr(y, "ndim") else y.ndim == 2:
             message = "A column-vector y was passed when a 1d array was expected."
             warnings.warn(message, DataConversionWarning, stacklevel=3)
-        weights = None if sample_weight is None else np.asarray(sample_weight, np.float64)
+        weights: Any = None if sample_weight is None else np.asarray(sample_weight, np.float64)
         if weights is not None and weights.shape != targets.shape:
             raise ValueError(f"sample_weight has shape {weights.shape}, and needs {targets.shape}")
         seed = self.random_state
@@ -78,7 +78,7 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, forest: Forest) -> Self:
         self.forest_ = forest
         self.n_features_in_ = len(forest.schema.columns)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if forest.schema.named:
             self.feature_names_in_ = np.array(forest.schema.names, dtype=object)
         if forest.schema.classes:

@@ -33,8 +33,9 @@ from drf_flower.forest.cuts import (
 )
 
 _RANKED_ROWS = 64  # up to here, comparing all pairs beats a counting sort
-_CELLS_PER_ROW = 2  # a histogram pays once it has no more cells than this for each row
+_CELLS_PER_ROW = 3  # a histogram pays once it has no more cells than this for each row
 _CACHED_BYTES = 2**20  # larger tables are worth prefetching
+_PREFETCHED_ROWS = 4096
 _LINES_AHEAD = 48
 
 
@@ -109,28 +110,46 @@ def new_work(n_rows: int, n_features: int, width: int) -> tuple[Work, Grown]:
 def _count_classes(work: Work, search: Search, rules: Rules, rows: Array) -> tuple[Node, float]:
     """Number the node's classes and total them. Also returns the gain of a perfect split."""
     n_channels, weight, totals = 0, 0, search.totals
-    if len(work.channel_of) == 2:  # the common case needs no tables
+    entries, channel_of = work.entries, work.channel_of
+    if len(channel_of) == 2:  # the common case needs no tables
         second = 0
         for at in range(len(rows)):
-            tag = work.entries[at] = work.tags[rows[at]]
+            tag = entries[at] = work.tags[rows[at]]
             weight += tag & LOW_HALF
             second += tag & LOW_HALF & -(tag >> 32)
         totals[0], totals[1] = weight - second, second
         n_channels = 1 + (0 < second < weight)
         work.class_of[0], work.class_of[1] = second == weight, 1
     else:
-        for at in range(len(rows)):
-            tag = work.tags[rows[at]]
-            label = unsigned(tag >> 32)
-            channel = work.channel_of[label]
-            if channel < 0:
-                channel = work.channel_of[label] = n_channels
-                work.class_of[unsigned(channel)], totals[unsigned(channel)] = label, 0
-                n_channels += 1
-            totals[unsigned(channel)] += tag & LOW_HALF
-            work.entries[at] = channel << 32 | tag & LOW_HALF
+        if len(rows) > 2 * len(channel_of):
+            # Four sums a class, so that a run of one class does not wait on one cell.
+            for at in range(len(rows)):
+                tag = entries[at] = work.tags[rows[at]]
+                work.masses[unsigned(4 * (tag >> 32) + (at & 3))] += tag & LOW_HALF
+            for label in range(len(channel_of)):
+                total = 0
+                for copy in range(4):
+                    total += work.masses[4 * label + copy]
+                    work.masses[4 * label + copy] = 0
+                channel_of[label] = n_channels if total else -1
+                work.class_of[unsigned(n_channels)], totals[unsigned(n_channels)] = label, total
+                n_channels += total > 0
+            for at in range(len(rows) if 1 < n_channels < len(channel_of) else 0):
+                tag = entries[at]
+                entries[at] = channel_of[unsigned(tag >> 32)] << 32 | tag & LOW_HALF
+        else:
+            for at in range(len(rows)):
+                tag = work.tags[rows[at]]
+                label = unsigned(tag >> 32)
+                channel = channel_of[label]
+                if channel < 0:
+                    channel = channel_of[label] = n_channels
+                    work.class_of[unsigned(channel)], totals[unsigned(channel)] = label, 0
+                    n_channels += 1
+                totals[unsigned(channel)] += tag & LOW_HALF
+                entries[at] = channel << 32 | tag & LOW_HALF
         for channel in range(n_channels):
-            work.channel_of[unsigned(work.class_of[channel])] = -1
+            channel_of[unsigned(work.class_of[channel])] = -1
             weight += totals[channel]
     purity = purity_of(search, rules.criterion, n_channels)
     impurity = weight - purity / weight
@@ -279,7 +298,7 @@ def _find_split(
             drawn += 1
     best, best_feature, best_lane, best_below, best_above, best_side = -1.0, 0, -1, 0, 0, 0
     at = fetched = n_constant
-    prefetching = data.codes.size > _CACHED_BYTES and len(rows) <= 512
+    prefetching = data.codes.size > _CACHED_BYTES and len(rows) <= _PREFETCHED_ROWS
     while at < drawn or at == n_constant < n_features:
         if at == drawn:
             pick = at + random_below(seed, n_features + at + 1, n_features - at)

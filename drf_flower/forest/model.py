@@ -60,7 +60,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         schema, scores = self.schema, self.combiner == "softmax"
         require((self.combiner == "mean") != bool(schema.classes), "the task is inconsistent")
         require(len(self.bias) == scores * schema.width, "the bias has the wrong size")
-        usable = all(abs(value) < 1e100 for value in self.bias) and 1e-100 < self.temperature
+        usable = all(abs(value) < 1e100 for value in self.bias) and self.temperature > 1e-100
         require(usable and self.temperature < 1e100, "the bias or temperature is out of range")
         self.trees.check(len(schema.columns), schema.width, bool(schema.classes) and not scores)
 

@@ -1,6 +1,5 @@
 """Typed records as a JSON header and plain arrays, for the wire and the model file alike."""
 
-import typing
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,7 +48,7 @@ def unpack(packet: Packet, record_type: Any) -> Any:
     unused = dict(enumerate(packet.arrays))  # used twice, a small packet could fill the memory
 
     def take(annotation: Any, index: Any) -> np.ndarray[Any, Any]:
-        (wanted,) = typing.get_args(typing.get_args(annotation)[1])
+        wanted = annotation.__args__[1].__args__[0]
         if type(index) is not int or index not in unused:
             raise ValueError("an array is missing")
         array = unused.pop(index)
@@ -57,8 +56,9 @@ def unpack(packet: Packet, record_type: Any) -> Any:
         fits = array.dtype.kind == kind and array.dtype.isnative and array.ndim == 1
         if not fits or (kind != "u" and not np.can_cast(array.dtype, wanted)):
             raise ValueError("an array has the wrong type or shape")
+        ready = array.flags.carray and (kind == "u" or array.dtype == wanted)
         with np.errstate(invalid="ignore"):
-            return np.require(array, None if kind == "u" else wanted, ("C", "A", "W"))
+            return array if ready else array.astype(array.dtype if kind == "u" else wanted)
 
     try:
         return msgspec.json.decode(packet.header, type=record_type, dec_hook=take)

@@ -1,0 +1,72 @@
+"""The tables that the benchmarks run on: real ones, the paper's, and awkward shapes."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.datasets import make_classification
+
+DATA = Path(os.environ.get("DRF_FLOWER_DATA", Path(__file__).parents[2] / "shared" / "data"))
+REAL = ("heart", "satellite", "letter", "adult", "covertype_50k", "nsl_kdd")
+
+
+def real(name):
+    X = pd.read_parquet(DATA / f"{name}.parquet")
+    return X, X.pop("label").to_numpy()
+
+
+def paper(n_rows, n_features, n_classes=10, seed=0):
+    informative = max(n_features // 10, int(np.log2(n_classes)) + 2)
+    X, y = make_classification(
+        n_rows,
+        n_features,
+        n_informative=informative,
+        n_redundant=n_features // 10,
+        n_classes=n_classes,
+        n_clusters_per_class=1,
+        random_state=seed,
+    )
+    return X.astype(np.float32), y
+
+
+def mostly(value, n_rows=40_000, n_features=100):
+    X, y = paper(n_rows, n_features, 2)
+    X[np.random.default_rng(0).random(X.shape) < 0.9] = value
+    return X, y
+
+
+def text_heavy(n_rows=60_000):
+    X, y = paper(n_rows, 20, 3)
+    sizes = np.geomspace(4, 2000, X.shape[1]).astype(int)
+    codes = (pd.qcut(column, size, labels=False) for column, size in zip(X.T, sizes, strict=True))
+    return pd.DataFrame({f"c{at}": [f"v{n:04}" for n in own] for at, own in enumerate(codes)}), y
+
+
+def smooth_target(n_rows, n_features):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows, n_features)).astype(np.float32)
+    y = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + np.exp(X[:, 3] / 2) + rng.normal(size=n_rows) / 3
+    return X, y
+
+
+def split(X, y, seed=0):
+    """Three quarters to train on, and one to test."""
+    order = np.random.default_rng(seed).permutation(len(y))
+    train, test = order[: len(y) * 3 // 4], order[len(y) * 3 // 4 :]
+    return take(X, train), y[train], take(X, test), y[test]
+
+
+def take(X, rows):
+    return X.iloc[rows] if hasattr(X, "iloc") else X[rows]
+
+
+def as_codes(X):
+    """Text as ordinal codes, for the peers that cannot read it."""
+    if not hasattr(X, "iloc"):
+        return X
+    codes = {
+        name: column if column.dtype.kind in "biuf" else pd.factorize(column, sort=True)[0]
+        for name, column in X.items()
+    }
+    return np.ascontiguousarray(pd.DataFrame(codes), dtype=np.float32)

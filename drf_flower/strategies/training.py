@@ -1,0 +1,171 @@
+"""What the strategies of both Flower APIs share: one run, carried in Flower's classic records."""
+
+import os
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from flwr.common import (
+    EvaluateRes,
+    FitRes,
+    MetricsAggregationFn,
+    Parameters,
+    Scalar,
+    ndarrays_to_parameters,
+    parameters_to_ndarrays,
+)
+
+from drf_flower.client import KEY, packet_from, scalars_of
+from drf_flower.federation.coordinator import Coordinator, training_rounds
+from drf_flower.federation.messages import Evaluation
+from drf_flower.federation.plan import Plan
+from drf_flower.federation.tally import combine
+from drf_flower.forest.model import Forest
+from drf_flower.forest.packet import Packet
+from drf_flower.forest.storage import save_forest
+from drf_flower.report.metrics import metrics
+
+if TYPE_CHECKING:
+    from drf_flower.forest.estimators import Estimator
+
+_POLL_SECONDS = 0.2
+
+Results = Sequence[tuple[Hashable, FitRes | EvaluateRes]]
+
+
+def _packet(result: FitRes | EvaluateRes) -> Packet | str:
+    try:
+        arrays = parameters_to_ndarrays(result.parameters) if isinstance(result, FitRes) else []
+        return packet_from(arrays, result.metrics)
+    except Exception:  # NumPy's parser raises many kinds, such as MemoryError for an absurd shape
+        return "its reply is malformed: an array cannot be read"
+
+
+def _users_view(results: Results) -> list[tuple[int, dict[str, Scalar]]]:
+    return [
+        (
+            result.num_examples,
+            {name: value for name, value in result.metrics.items() if name != KEY},
+        )
+        for _, result in results
+        if result.num_examples
+    ]
+
+
+class Training:
+    """Takes `federate`'s settings, and those of Flower's own strategies that apply.
+
+    Training starts once `min_available_clients` nodes are connected, and goes on while
+    `min_fit_clients` sites remain. `timeout` limits that wait and each round, in seconds.
+    """
+
+    methods: str | Sequence[str] = ()
+
+    def __init__(
+        self,
+        methods: str | Sequence[str] | None = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        timeout: float = 3600,
+        min_available_clients: int | None = None,
+        min_fit_clients: int | None = None,
+        accept_failures: bool = True,
+        fit_metrics_aggregation_fn: MetricsAggregationFn | None = None,
+        evaluate_metrics_aggregation_fn: MetricsAggregationFn | None = None,
+        **settings: Any,
+    ) -> None:
+        least = min_fit_clients or settings.pop("min_sites", min(2, min_available_clients or 2))
+        defaults = {"evaluate": True, "secure_sums": True, "min_sites": least}
+        self.plan = Plan.of(methods or self.methods, **defaults | settings)
+        self.out, self.timeout = out, timeout
+        self.rounds = training_rounds(self.plan)
+        self._least_nodes = max(min_available_clients or 0, least)
+        self._accept_failures = accept_failures
+        self._fit_metrics = fit_metrics_aggregation_fn
+        self._evaluate_metrics = evaluate_metrics_aggregation_fn
+        self._coordinator = Coordinator(self.plan, deliver=True)
+        self._asked: list[Any] = []
+
+    @property
+    def forests(self) -> dict[str, Forest]:
+        """The forest of each method."""
+        if not self._coordinator.forests:
+            raise RuntimeError(
+                f"there is no model yet: training takes {self.rounds} rounds, which "
+                "ServerAppComponents(config=strategy.server_config()) provides"
+            )
+        return self._coordinator.forests
+
+    @cached_property
+    def model(self) -> "Estimator":
+        """The trained forest, as a fitted estimator."""
+        from drf_flower.forest.estimators import as_estimator
+
+        return as_estimator(self.forests[self.plan.methods[0]], self.plan.n_jobs)
+
+    @property
+    def evaluations(self) -> dict[str, Evaluation]:
+        """Each site's counts on its own test rows."""
+        return self._coordinator.evaluations
+
+    @property
+    def _training(self) -> bool:
+        return not self._coordinator.forests
+
+    def _wait_for_nodes(self, connected: Callable[[], Iterable[Any]]) -> list[Any]:
+        """The connected nodes, once there are enough and no more are arriving."""
+        deadline, before = time.monotonic() + self.timeout, -1
+        while len(nodes := list(connected())) < self._least_nodes or len(nodes) > before:
+            if time.monotonic() > deadline and len(nodes) < self._least_nodes:
+                if len(nodes) >= self.plan.min_sites:
+                    absent = self._least_nodes - len(nodes)
+                    self._coordinator.run.note(f"{absent} expected nodes did not connect in time.")
+                    break
+                raise TimeoutError(
+                    f"{len(nodes)} nodes connected in {self.timeout:g} s, "
+                    f"and training needs {self.plan.min_sites}"
+                )
+            before = len(nodes)
+            time.sleep(_POLL_SECONDS)
+        return nodes
+
+    def _next_request(
+        self, training: bool, connected: Callable[[], Iterable[Any]]
+    ) -> tuple[list[Any], Parameters, dict[str, Scalar]]:
+        """The nodes to ask, and what. There are none if the next request is of the other phase."""
+        request, nodes = self._coordinator.request, self._coordinator.nodes
+        if request is None or training != self._training:
+            self._asked = []
+            return [], ndarrays_to_parameters([]), {}
+        self._asked = self._wait_for_nodes(connected) if nodes is None else nodes
+        return self._asked, ndarrays_to_parameters(list(request.arrays)), scalars_of(request)
+
+    def _receive(self, results: Results) -> None:
+        by_node = dict(results)
+        self._coordinator.receive(
+            (node, _packet(by_node[node]) if node in by_node else "it failed or did not reply")
+            for node in self._asked
+        )
+
+    def _receive_training(self, results: Results) -> dict[str, Scalar]:
+        self._receive(results)
+        if not self._accept_failures and (left_out := self._coordinator.run.left_out):
+            raise ValueError(" ".join(f"Site {site}: {why}." for site, why in left_out.items()))
+        if not self._training and self.out is not None:
+            save_forest(self.forests[self.plan.methods[0]], self.out)
+        reported = _users_view(results)
+        return self._fit_metrics(reported) if self._fit_metrics and reported else {}
+
+    def _receive_evaluation(self, results: Results) -> tuple[float | None, dict[str, Scalar]]:
+        """The loss, and by default the metrics over all sites and, as `accuracy/SITE`, of each."""
+        self._receive(results)
+        tallies = {site: own.federated for site, own in self.evaluations.items() if own.federated}
+        if not tallies or not (overall := combine(list(tallies.values()))).rows:
+            return None, {}
+        found: dict[str, Scalar] = {**metrics(overall)}
+        for site, counts in tallies.items():
+            found |= {f"{name}/{site}": value for name, value in metrics(counts).items()}
+        if self._evaluate_metrics:
+            found = self._evaluate_metrics(_users_view(results))
+        return overall.loss / overall.rows, found
