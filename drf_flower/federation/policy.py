@@ -46,7 +46,7 @@ class SitePolicy:
     def open(cls, **changes: Any) -> Self:
         """For experiments: leaves of one row, every request, and nothing kept on disk."""
         rules: dict[str, Any] = {"leaf_floor": 1, "allow": SUMMING_METHODS, "plain_sums": True}
-        return cls(**rules | {"secret": b"", "folder": None} | changes)
+        return cls(**{**rules, "secret": b"", "folder": None, **changes})
 
     @property
     def screens(self) -> bool:
