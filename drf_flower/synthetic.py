@@ -1,0 +1,167 @@
+"""The scaling paper's synthetic data, any rows at a time.
+
+The distribution is that of scikit-learn's make_classification with one cluster a class, a tenth of
+the features informative and a tenth redundant. Each value follows from the seed and its own
+position, so it is the same in whatever blocks, order or process it is generated.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from scipy.special import ndtri
+
+from drf_flower.forest.compiled import Array, kernel, random_below, random_bits, unsigned
+from drf_flower.forest.growth import check_count, derive_seed
+from drf_flower.partition import skellam_weights
+from drf_flower.table.limits import MAX_CLASSES, MAX_COLUMNS
+from drf_flower.table.schema import Column, Schema
+
+# Rows (training and test together) and features.
+PAPER_SETS = {
+    "100K": (10**5, 10**3),
+    "1M": (10**6, 10**4),
+    "10M": (10**7, 10**3),
+    "1M-b": (10**6, 10**2),
+}
+
+_FLIPPED_SHARE = 0.01
+_MAX_MIXING_CELLS = 2**28
+_CELLS_AT_ONCE = 2**22
+_KNOT_BITS = 12
+_KNOTS = 2**_KNOT_BITS
+_QUANTILES = ndtri(np.arange(_KNOTS + 1) / _KNOTS)
+
+
+@kernel
+def _fill_uniform(seed: int, rows: Array, out: Array) -> None:
+    for at in range(len(rows)):
+        out[at] = random_below(seed, rows[at], 2**53) * 2.0**-53
+
+
+@kernel
+def _fill_normal(seed: int, rows: Array, first_column: int, quantiles: Array, out: Array) -> None:
+    """Interpolate the normal quantile function, and draw its two outermost cells as tails."""
+    for at in range(len(rows)):
+        row_seed, own = random_bits(seed, rows[at]), out[at]
+        for column in range(len(own)):
+            bits = random_bits(row_seed, first_column + column)
+            knot = bits >> unsigned(64 - _KNOT_BITS)
+            within = (np.int64(bits & unsigned(2**32 - 1)) + 0.5) * 2.0**-32
+            if 0 < knot < _KNOTS - 1:
+                low = quantiles[knot]
+                own[column] = low + within * (quantiles[knot + unsigned(1)] - low)
+            else:
+                tail = math.sqrt(quantiles[1] ** 2 - 2 * math.log(within))
+                own[column] = tail if knot else -tail
+
+
+def _on_grid(values: Array, bits: int) -> Array:
+    """Products of such values add up exactly, so no BLAS's order of summing can change a result."""
+    return np.asarray(np.rint(values * 2.0**bits) * 2.0**-bits)
+
+
+class _Clusters(NamedTuple):
+    columns: Array  # where the informative features are, then the redundant ones
+    mixing: Array  # class × informative × columns
+    centres: Array  # class × columns
+
+
+class Synthetic(msgspec.Struct, frozen=True, dict=True):
+    """An endless table whose classes have Skellam weights; an infinite `mu` balances them.
+
+    With `n_classes=0` it follows make_regression: normal features, and a target that is linear in
+    the first tenth of them.
+    """
+
+    n_features: int
+    n_classes: int = 10
+    mu: float = math.inf
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.n_classes:
+            check_count("the number of classes", self.n_classes, 2, MAX_CLASSES)
+            skellam_weights(self.n_classes, self.mu)
+        check_count("the number of features", self.n_features, self.n_informative, MAX_COLUMNS)
+        if 2 * self.n_classes * self.n_informative**2 > _MAX_MIXING_CELLS:
+            raise ValueError("the classes' covariances would take over 2 GiB: use fewer features")
+
+    @property
+    def n_informative(self) -> int:
+        return max(self.n_features // 10, (self.n_classes - 1).bit_length())
+
+    @property
+    def schema(self) -> Schema:
+        columns = tuple(Column(f"x{at}") for at in range(self.n_features))
+        return Schema(columns, tuple(range(self.n_classes)), named=False)
+
+    def rows(self, rows: range | Array) -> tuple[Array, Array]:
+        """The features and targets of the rows with these numbers."""
+        return self.features(rows), self.targets(rows)
+
+    def targets(self, rows: range | Array) -> Array:
+        """Class indices or numbers. They cost little, so a partition can be drawn from them."""
+        numbers = _numbers(rows)
+        if not self.n_classes:
+            weights = _on_grid(100 * self._rng().random(self.n_informative), 10)
+            parts = np.array_split(numbers, 1 + len(numbers) * len(weights) // _CELLS_AT_ONCE)
+            return np.concatenate([self._latent(part, "noise") @ weights for part in parts])
+        labels, flip = self._cluster_of(numbers), self._uniform(numbers, "flip") / _FLIPPED_SHARE
+        labels[flip < 1] = flip[flip < 1] * self.n_classes
+        return labels
+
+    def features(self, rows: range | Array, columns: range | None = None) -> Array:
+        """Single-precision values, of all columns or of a stretch of them."""
+        numbers, columns = _numbers(rows), range(self.n_features) if columns is None else columns
+        out = np.empty((len(numbers), len(columns)), np.float32)
+        _fill_normal(derive_seed("noise", self.seed), numbers, columns.start, _QUANTILES, out)
+        if not self.n_classes:
+            return out
+        at, mixing, centres = self._clusters
+        wanted = slice(*at.searchsorted([columns.start, columns.stop]))
+        clusters = self._cluster_of(numbers)
+        for label in np.unique(clusters):
+            members = np.flatnonzero(clusters == label)
+            for part in np.array_split(members, 1 + len(members) * len(at) // _CELLS_AT_ONCE):
+                mixed = self._latent(numbers[part], "latent") @ mixing[label, :, wanted]
+                out[part[:, None], at[wanted] - columns.start] = mixed + centres[label, wanted]
+        return out
+
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(derive_seed("shape", self.seed))
+
+    def _uniform(self, rows: Array, stream: str) -> Array:
+        out = np.empty(len(rows))
+        _fill_uniform(derive_seed(stream, self.seed), rows, out)
+        return out
+
+    def _latent(self, rows: Array, stream: str) -> Array:
+        out = np.empty((len(rows), self.n_informative), np.float32)
+        _fill_normal(derive_seed(stream, self.seed), rows, 0, _QUANTILES, out)
+        return _on_grid(out, 14).astype(np.float64)
+
+    def _cluster_of(self, rows: Array) -> Array:
+        ends = skellam_weights(self.n_classes, self.mu).cumsum()[:-1]
+        return ends.searchsorted(self._uniform(rows, "class"), side="right")
+
+    @functools.cached_property
+    def _clusters(self) -> _Clusters:
+        rng, size = self._rng(), self.n_informative
+        n_redundant = min(self.n_features // 10, self.n_features - size)
+        corners, telling = rng.integers(2, size=(self.n_classes, size)), min(size, 30)
+        distinct = rng.choice(2**telling, self.n_classes, replace=False)
+        corners[:, :telling] = distinct[:, None] >> np.arange(telling) & 1
+        spread = np.hstack([np.eye(size), _on_grid(rng.uniform(-1, 1, (size, n_redundant)), 10)])
+        columns = rng.permutation(self.n_features)[: size + n_redundant]
+        spread = spread[:, columns.argsort()]
+        mixing = [_on_grid(rng.uniform(-1, 1, (size, size)), 10) @ spread for _ in corners]
+        return _Clusters(np.sort(columns), np.array(mixing), (2.0 * corners - 1) @ spread)
+
+
+def _numbers(rows: range | Array) -> Array:
+    if isinstance(rows, range):
+        return np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)
+    return np.array(rows, np.int64)
