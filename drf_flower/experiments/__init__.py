@@ -1,0 +1,1 @@
+"""Comparing methods on rows that are all at hand. Only `node` and `nodes` import Flower."""

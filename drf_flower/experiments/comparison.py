@@ -1,0 +1,149 @@
+"""Federated forests against each other, against pooled rows, and against each site alone."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from drf_flower.experiments.split import Pair, Split
+from drf_flower.federation.plan import Plan
+from drf_flower.federation.tally import Tally, tally
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.estimators import RandomForestClassifier, RandomForestRegressor
+from drf_flower.forest.model import Forest
+from drf_flower.forest.storage import save_forest
+from drf_flower.report.metrics import metrics
+from drf_flower.report.results import Method, Results
+from drf_flower.table.encoding import encode
+from drf_flower.table.labels import encode_targets, positions
+
+
+class _Evaluation(msgspec.Struct, frozen=True):
+    federated: Tally
+    own: Tally | None
+
+
+def fit_alone(rows: Pair, plan: Plan) -> Forest:
+    """An ordinary forest on rows in one place, with the plan's settings."""
+    estimator = RandomForestRegressor() if plan.task == "regression" else RandomForestClassifier()
+    settings = msgspec.structs.asdict(plan.growth) | {
+        "n_estimators": plan.n_estimators,
+        "voting": plan.voting,
+        "n_jobs": plan.n_jobs,
+        "random_state": plan.seed,
+    }
+    if isinstance(settings["class_weight"], tuple):
+        settings["class_weight"] = dict(settings["class_weight"])
+    estimator.set_params(**{name: settings[name] for name in estimator.get_params()})
+    return estimator.fit(*rows).forest_
+
+
+def site_forests(merged: Forest) -> dict[str, Forest]:
+    """Each site's own trees, out of the forest of the method `all`."""
+    sites = np.array(merged.trees.sites)
+    return {
+        site: replace(merged, trees=merged.trees.take(np.flatnonzero(sites == site)))
+        for site in dict.fromkeys(merged.trees.sites)
+    }
+
+
+def _outputs(split: Split, forest: Forest, X: Any) -> Array:
+    outputs = forest.outputs(encode(forest.schema, X), n_jobs=-1)
+    if not split.classes:
+        return outputs
+    known = positions(forest.schema.classes, split.classes)
+    return np.where(known >= 0, outputs[:, known], 0)
+
+
+def score(split: Split, forest: Forest, rows: Pair, rival: Forest | None = None) -> Tally:
+    """Counts over the split's classes. A row of a class that the forest never met is wrong."""
+    X, y = rows
+    other = rival and _outputs(split, rival, X)
+    return tally(_outputs(split, forest, X), encode_targets(split.classes, y), rival=other)
+
+
+def best(split: Split, forests: Mapping[str, Forest]) -> str:
+    """The forest that is right on most validation rows; after that, by least squared error."""
+    counts = {name: score(split, forest, split.validation) for name, forest in forests.items()}
+    return max(counts, key=lambda name: (counts[name].correct, -counts[name].loss))
+
+
+def tested(split: Split, forest: Forest) -> Method:
+    counts = score(split, forest, split.all_test)
+    return Method(tally=counts, trees=len(forest.trees), training=forest.federation)
+
+
+def mean_of(methods: Sequence[Method]) -> Method:
+    found = [metrics(method.tally) for method in methods if method.tally]
+    shared = [key for key in found[0] if all(key in own for own in found)]
+    scores = {key: statistics.fmean(own[key] for own in found) for key in shared}
+    return Method(scores=scores, trees=methods[0].trees)
+
+
+def alone(split: Split, forest: Forest) -> Method:
+    """As `tested`, for a forest that never left its site and so cost no traffic."""
+    return replace(tested(split, forest), training=None)
+
+
+def compare(
+    split: Split,
+    forests: Mapping[str, Forest],
+    plan: Plan,
+    *,
+    title: str,
+    own: Mapping[str, Forest] | None = None,
+    notes: Sequence[str] = (),
+    **parts: Any,
+) -> Results:
+    """Every forest and the baselines, on all sites' test rows. `parts` are fields of Results.
+
+    The sites' `own` forests are grown here unless they are given.
+    """
+    if own is None:
+        own = {site: fit_alone(rows, plan) for site, rows in split.train.items() if len(rows[1])}
+    chosen, best_site = best(split, forests), best(split, own)
+    methods = {name: tested(split, forest) for name, forest in forests.items()}
+    evaluations = {
+        site: _Evaluation(
+            score(split, forests[chosen], rows, rival=own.get(site)),
+            score(split, own[site], rows) if site in own else None,
+        )
+        for site, rows in split.test.items()
+        if len(rows[1])
+    }
+    singles = {site: alone(split, forest) for site, forest in own.items()}
+    methods |= {
+        chosen: replace(methods[chosen], evaluations=evaluations),
+        "mean_site": mean_of(list(singles.values())),
+        "best_site": singles[best_site],
+        "pooled": alone(split, fit_alone(split.all_train, plan)),
+    }
+    model = forests[chosen]
+    choice = (
+        f"The best method ({chosen}) and the best site ({best_site}) were chosen on "
+        f"{len(split.validation[1]):,} validation rows, and all are scored on "
+        f"{len(split.all_test[1]):,} test rows."
+    )
+    return Results(
+        title=title,
+        methods=methods,
+        chosen=chosen,
+        classes=split.classes,
+        importances=dict(zip(model.schema.names, model.feature_importances(), strict=True)),
+        notes=[choice, *notes],
+        **parts,
+    )
+
+
+def write(results: Results, model: Forest | None, folder: str | Path) -> list[Path]:
+    """Write the run's folder, and return the resolved paths of its files."""
+    folder = Path(folder).resolve()
+    paths = [results.write(folder), folder / "results.json"]
+    if model is not None:
+        save_forest(model, folder / "model.drf")
+        paths.append(folder / "model.drf")
+    return paths

@@ -1,0 +1,163 @@
+"""Rows dealt out to sites, with validation and test rows set aside."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from drf_flower import partition
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.growth import derive_seed
+from drf_flower.forest.scores import HELD_OUT_SHARE, stratified_places
+from drf_flower.table import labels
+from drf_flower.table.encoding import match_names
+from drf_flower.table.reading import fold
+from drf_flower.table.schema import Label, Task, as_text
+
+PARTITIONS = ("uniform", "by_feature", "sized", "skellam", "dirichlet")
+VALIDATION_SHARE = 0.1
+_TRAIN, _VALIDATION, _TEST = _ROLES = range(3)
+
+Pair = tuple[pd.DataFrame, pd.Series]
+
+
+def pool(pairs: Iterable[Pair]) -> Pair:
+    """One table of all the rows, with columns matched by name."""
+    tables, targets = zip(*pairs, strict=True)
+    spelling = {fold(name): name for X in tables for name in X.columns}
+    renamed = [X.rename(columns=lambda name: spelling[fold(name)]) for X in tables]
+    return pd.concat(renamed, ignore_index=True), pd.concat(targets, ignore_index=True)
+
+
+def _column(X: pd.DataFrame, name: str) -> str:
+    (at,) = match_names([name], list(X.columns))
+    if at is None:
+        raise ValueError(f"there is no column {name!r} to make sites by")
+    return str(X.columns[at])
+
+
+def _by_value(X: pd.DataFrame, column: str) -> dict[str, Array]:
+    parts, values = partition.by_feature(X, column), X[column]
+    found = values.iloc[[rows[0] for rows in parts]].tolist()
+    names = ["(missing)" if pd.isna(value) else as_text(value) for value in found]
+    return dict(zip(names, parts, strict=True))
+
+
+def sites_by_column(X: pd.DataFrame, y: pd.Series, name: str) -> dict[str, Pair]:
+    """One site for each value of a column, which is then no feature."""
+    column = _column(X, name)
+    features = X.drop(columns=column)
+    return {site: (features.iloc[at], y.iloc[at]) for site, at in _by_value(X, column).items()}
+
+
+def _strata(y: pd.Series, task: Task) -> Array:
+    if task == "regression":
+        return partition.deciles(labels.as_numbers(y))
+    return labels.factorize(y)[1]
+
+
+def _roles(strata: Array, seed: int) -> Array:
+    places = stratified_places(strata, seed)
+    return np.select([places < HELD_OUT_SHARE, places > 1 - VALIDATION_SHARE], [_TEST, _VALIDATION])
+
+
+def _numbered(parts: Iterable[Array]) -> dict[str, Array]:
+    return {str(at): rows for at, rows in enumerate(parts)}
+
+
+def _by_feature(X: pd.DataFrame, feature: str, n_sites: int) -> dict[str, Array]:
+    if not feature:
+        raise ValueError("partitions by_feature and sized need a feature to make sites by")
+    column = _column(X, feature)
+    if pd.api.types.is_numeric_dtype(X[column]) and X[column].nunique(dropna=False) > n_sites:
+        return _numbered(partition.by_feature(X, column, n_sites))
+    return _by_value(X, column)
+
+
+class Split(msgspec.Struct, frozen=True, dict=True):
+    """70% of the rows train, 10% validate and 20% test, stratified by class or target decile."""
+
+    task: Task
+    train: dict[str, Pair]
+    validation: Pair
+    test: dict[str, Pair]
+
+    @classmethod
+    def of_sites(cls, sites: Mapping[str, Pair], task: Task, seed: int) -> Self:
+        """For sites that are given: each sets aside rows of its own."""
+        roles = {
+            name: _roles(_strata(y, task), derive_seed("split", seed, name))
+            for name, (_, y) in sites.items()
+        }
+        return cls._of(sites, roles, task)
+
+    @classmethod
+    def of_partition(
+        cls,
+        table: Pair,
+        name: str,
+        n_sites: int,
+        task: Task,
+        seed: int,
+        *,
+        feature: str = "",
+        alpha: float = 0.5,
+        mu: float = 0.5,
+    ) -> Self:
+        """For one of PARTITIONS. The same rows are set aside under each, so results compare.
+
+        by_feature makes a site of each value, or `n_sites` quantile bins if a numeric column has
+        more values than that. sized gives random rows to sites of by_feature's sizes.
+        """
+        X, y = table
+        strata, rng = _strata(y, task), np.random.default_rng(derive_seed("partition", seed))
+        roles = _roles(strata, derive_seed("split", seed))
+        if name == "uniform":
+            groups = [np.flatnonzero(roles == role) for role in _ROLES]
+            dealt = [[g[at] for at in partition.uniform(len(g), n_sites, rng)] for g in groups]
+            parts = _numbered(map(np.concatenate, zip(*dealt, strict=True)))
+        elif name == "by_feature":
+            parts = _by_feature(X, feature, n_sites)
+        elif name == "sized":
+            swapped = np.arange(len(y))
+            for role in _ROLES:
+                swapped[roles == role] = rng.permutation(swapped[roles == role])
+            parts = _numbered(swapped[at] for at in _by_feature(X, feature, n_sites).values())
+        elif name == "skellam":
+            parts = _numbered(partition.skellam(strata, n_sites, mu, rng))
+        elif name == "dirichlet":
+            parts = _numbered(partition.dirichlet(strata, n_sites, alpha, rng))
+        else:
+            raise ValueError(f"the partition must be one of {', '.join(PARTITIONS)}, not {name!r}")
+        sites = {site: (X.iloc[at], y.iloc[at]) for site, at in parts.items()}
+        return cls._of(sites, {site: roles[at] for site, at in parts.items()}, task)
+
+    @classmethod
+    def _of(cls, sites: Mapping[str, Pair], roles: Mapping[str, Array], task: Task) -> Self:
+        train, validation, test = (
+            {name: (X[roles[name] == r], y[roles[name] == r]) for name, (X, y) in sites.items()}
+            for r in _ROLES
+        )
+        split = cls(task, train, pool(validation.values()), test)
+        if not len(split.validation[1]):
+            raise ValueError("there are too few rows to set any aside for validation")
+        return split
+
+    @cached_property
+    def all_train(self) -> Pair:
+        return pool(self.train.values())
+
+    @cached_property
+    def all_test(self) -> Pair:
+        return pool(self.test.values())
+
+    @cached_property
+    def classes(self) -> tuple[Label, ...]:
+        """Those of all rows, which a forest may know only some of. None for regression."""
+        if self.task == "regression":
+            return ()
+        parts: Any = [y for _, y in (*self.train.values(), self.validation, self.all_test)]
+        return labels.sorted_classes(label for y in parts for label in y.unique().tolist())
