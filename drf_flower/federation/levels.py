@@ -106,7 +106,7 @@ def choose_candidates(
                 if _can_vary(reach[lane]) or (not level.depths[node] and n_wanted == before):
                     low, high = signed(reach[lane, LOW]), signed(reach[lane, HIGH])
                     stride = max(high - low, 0) // most_bins + 1
-                    origin = low - random_below(seed, n_features + lane, stride)
+                    origin = low - random_below(seed, n_features + n_drawn, stride)
                     lanes[n_wanted], origins[n_wanted], strides[n_wanted] = lane, origin, stride
                     slots[n_wanted] = max(high - origin, 0) // stride + 1 + reach[lane, MAY_MISS]
                     n_slots += slots[n_wanted]

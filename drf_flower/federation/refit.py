@@ -20,6 +20,7 @@ from drf_flower.federation.holding import Encoded
 from drf_flower.federation.merging import collect_trees
 from drf_flower.federation.messages import Calibrate, Grow, Scale, SumLeaves
 from drf_flower.federation.plan import Plan
+from drf_flower.federation.policy import LEAST_MASKED_SITES
 from drf_flower.federation.run import CutShort, Layout, Run, Talk
 from drf_flower.forest.compiled import Array, kernel
 from drf_flower.forest.model import Federation, Forest
@@ -197,6 +198,10 @@ def _regression_forest(schema: Schema, request: Calibrate, moments: Array) -> Fo
 
 def train(run: Run) -> Talk[Forest]:
     plan, schema = run.plan, run.schema
+    if len(run.nodes) < LEAST_MASKED_SITES and any(
+        run.descriptions[s].wants_masks for s in run.nodes
+    ):
+        raise ValueError(f"the sites need secure sums over at least {LEAST_MASKED_SITES} sites")
     grow = Grow(plan.n_estimators, plan.growth, hold_out=run.validation is None, split_anyway=True)
     trees, _ = yield from collect_trees(run, grow)
     scale = Scale()

@@ -1,0 +1,194 @@
+"""`refit`, `joint` and the secure sums under them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from in_process_flower import grid_of, run_classic
+from msgspec.structs import replace
+from sklearn.metrics import log_loss
+from tables import blobs, contents, curve, deal, leaf_rows, patients
+from test_federate import carry, train
+
+from drf_flower import RandomForestClassifier, SitePolicy, strategies
+from drf_flower.client import ForestClient
+from drf_flower.federation import joint, refit
+from drf_flower.federation.messages import Answer, Ask, Sums
+from drf_flower.federation.site import RunState
+from drf_flower.forest.packet import pack, unpack
+from drf_flower.partition import dirichlet
+from drf_flower.strategies import message
+
+X, y = patients(900)
+ALLOWING = {"allow": ["refit", "joint"], "secret": b"for tests"}
+
+
+def by_class(labels):
+    return [np.flatnonzero(labels == label) for label in np.unique(labels)]
+
+
+def test_joint_gives_the_same_forest_for_any_partition():
+    one = contents(train([(X, y)], "joint", bootstrap=False))
+    for parts in (7, by_class(y), [np.arange(1), np.arange(1, 900)]):
+        assert contents(train(deal(X, y, parts), "joint", bootstrap=False)) == one
+    values, targets = curve()
+    models = (
+        train(deal(values, targets, parts), "joint", bootstrap=False, task="regression")
+        for parts in (1, np.array_split(np.argsort(targets), 5))
+    )
+    assert contents(next(models)) == contents(next(models))
+
+
+@pytest.mark.parametrize("criterion", ["gini", "entropy"])
+def test_joint_matches_pooling_with_one_class_a_site(criterion):
+    values, labels = blobs(3000, 6, 15)
+    seen, unseen = (values[:2000], labels[:2000]), (values[2000:], labels[2000:])
+    model = train(deal(*seen, by_class(seen[1])), "joint", n_estimators=50, criterion=criterion)
+    pooled = RandomForestClassifier(50, criterion=criterion, random_state=0).fit(*seen)
+    assert model.score(*unseen) > pooled.score(*unseen) - 0.015
+    assert np.allclose(model.feature_importances_, pooled.feature_importances_, atol=0.03)
+    assert model.federation_.rounds < 40
+
+
+def test_joint_leaves_hold_the_pooled_counts_above_the_highest_floor():
+    values, labels = blobs()
+    policies = [SitePolicy.open(), SitePolicy.open(leaf_floor=9)]
+    model = train(
+        deal(values, labels, 2), "joint", policy=policies, bootstrap=False, n_estimators=1
+    )
+    assert leaf_rows(model, values).min() >= 9
+    leaves = next(model.forest_.reached(values))[1][0]
+    shares = pd.get_dummies(labels).groupby(leaves).transform("mean")
+    assert np.allclose(model.predict_proba(values), shares, atol=1e-6)
+
+
+@pytest.mark.parametrize("offset", [0, -5e-7, 1.7e9])
+def test_joint_finds_edges_at_any_scale(offset):
+    values = offset + np.random.default_rng(0).random((600, 1)) * (abs(offset) * 1e-4 or 1)
+    labels = values[:, 0] > np.median(values)
+    assert train(deal(values, labels, 3), "joint").score(values, labels) > 0.99
+
+
+def test_joint_handles_many_categories_and_tables_with_nothing_to_split():
+    codes = np.arange(300).repeat(4)
+    text = pd.DataFrame({"code": [f"c{code}" for code in codes]})
+    model = train(
+        deal(text, codes // 3 % 2, 3), "joint", bootstrap=False, max_depth=200, n_estimators=1
+    )
+    assert model.score(text, codes // 3 % 2) == 1
+    flat = train(deal(np.full((40, 2), np.nan), np.arange(40) < 10, 2), "joint", bootstrap=False)
+    assert flat.predict_proba(np.zeros((1, 2))).tolist() == [[0.75, 0.25]]
+
+
+@pytest.mark.parametrize("method", ["refit", "joint"])
+def test_bounding_a_round_changes_only_the_number_of_rounds(method, monkeypatch):
+    settings = {"n_estimators": 4, "max_depth": 3, "random_state": 0}
+    sites, policy = deal(X, y, 3), SitePolicy.guarded(**ALLOWING)
+    whole = train(sites, method, policy=policy, evaluate=True, **settings)
+    monkeypatch.setattr(joint, "ROUND_BYTES", 200)
+    monkeypatch.setattr(refit, "ROUND_BYTES", 200)
+    monkeypatch.setattr(joint, "_WAVE_BYTES", 10_000)
+    classic, modern = (kind.ForestStrategy(method, **settings) for kind in (strategies, message))
+    grids = [grid_of(lambda at: ForestClient(*sites[at], policy=policy), 3) for _ in range(2)]
+    run_classic(classic, grids[0])
+    modern.start(grids[1])
+    for strategy in (classic, modern):
+        assert strategy.model.federation_.rounds > strategy.rounds
+        assert contents(strategy.model) == contents(whole)
+
+
+def test_refit_wins_back_what_unlike_sites_lose_and_is_calibrated():
+    values, labels = blobs(6000, 8, 15)
+    seen, (new, truth) = (values[:4000], labels[:4000]), (values[4000:], labels[4000:])
+    sites = deal(*seen, dirichlet(seen[1], 8, 0.1, random_state=0))
+    merged, model = train(sites), train(sites, "refit")
+    pooled = RandomForestClassifier(64, random_state=0).fit(*seen)
+    assert model.score(new, truth) > (merged.score(new, truth) + pooled.score(new, truth)) / 2
+    shares = model.predict_proba(new)
+    assert shares.max(axis=1).mean() == pytest.approx(model.score(new, truth), abs=0.04)
+    assert log_loss(truth, shares) < log_loss(truth, merged.predict_proba(new))
+    assert train(sites, "refit", validation=(new, truth)).federation_.rounds == 3
+
+
+def test_refit_learns_from_sites_of_one_class():
+    assert train(deal(X, y, by_class(y)), "refit", n_estimators=20).score(*patients(seed=1)) > 0.9
+
+
+@pytest.mark.parametrize("method", ["refit", "joint"])
+def test_the_server_sees_only_noise_but_gets_the_plain_model(method):
+    def run(**policy):
+        inbox = []
+
+        def record(site, request, reply):
+            if isinstance(sums := unpack(reply, Answer).reply, Sums):
+                inbox.append(np.concatenate([vector.view(np.uint8) for vector in sums.vectors]))
+            return reply
+
+        return carry(record, SitePolicy.guarded(**ALLOWING, **policy), method), inbox
+
+    (plain, counts), (masked, inbox) = run(plain_sums=True), run()
+    assert contents(masked) == contents(plain)
+    assert (np.concatenate(counts) == 0).mean() > 0.3
+    assert (np.concatenate(inbox) == np.concatenate(counts)).mean() < 0.01
+    masks = {(seen - own)[:16].tobytes() for seen, own in zip(inbox, counts, strict=True)}
+    assert len(masks) == len(inbox)
+
+
+def test_a_guarded_site_sums_only_on_its_own_terms():
+    with pytest.raises(ValueError, match="has not allowed the method 'joint'"):
+        train(deal(X, y, 3), "joint", policy=SitePolicy.guarded(allow=["refit"]))
+    with pytest.raises(ValueError, match="secure sums over at least 3 sites"):
+        train(deal(X, y, 2), "joint", policy=SitePolicy.guarded(**ALLOWING))
+    with pytest.raises(ValueError, match="secure sums over at least 3 sites"):
+        train(deal(X, y, 2), "refit", policy=SitePolicy.guarded(**ALLOWING))
+    lenient = SitePolicy.guarded(**ALLOWING, plain_sums=True)
+    assert train(deal(X, y, 2), "joint", policy=lenient).score(X, y) > 0.9
+
+
+def test_a_site_neither_repeats_a_round_nor_changes_its_peers():
+    def probe(site, request, reply):
+        ask = unpack(request, Ask)
+        if ask.peers:
+            assert b"answered this round" in site.reply(request).header
+            others = {
+                name: key[::-1] if name != site.name else key for name, key in ask.peers.items()
+            }
+            changed = pack(replace(ask, round=ask.round + 1, peers=others))
+            assert b"set of sites changed" in site.reply(changed).header
+        return reply
+
+    assert not carry(probe, SitePolicy.guarded(**ALLOWING), "joint").federation.cut_short
+
+
+def restart(site, reply):
+    site.state = RunState()
+    return reply
+
+
+def change_data(site, reply):
+    site.state.fingerprint += 1
+    return reply
+
+
+def miscount(site, reply):
+    reply.arrays[0][:] += 1
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (restart, "Site 1: it restarted"),
+        (change_data, "Site 1: its data changed"),
+        (lambda site, reply: "it did not reply", "Site 1: it did not reply"),
+        (miscount, "contradict"),
+    ],
+)
+def test_a_fault_ends_joint_with_the_forest_so_far(fault, cause):
+    def tamper(site, request, reply):
+        return fault(site, reply) if site.name == "1" and unpack(request, Ask).round == 9 else reply
+
+    forest = carry(tamper, SitePolicy.guarded(**ALLOWING), "joint")
+    forest.check()
+    assert forest.federation.cut_short
+    assert cause in forest.federation.notes[-1]
+    assert forest.trees.sizes.min() > 3
