@@ -1,1 +1,1 @@
-"""Comparing methods on rows that are all at hand. Only `node` and `nodes` import Flower."""
+"""Comparing methods on rows that are all at hand. `split` and `comparison` need no Flower."""

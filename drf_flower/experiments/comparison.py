@@ -1,6 +1,5 @@
 """Federated forests against each other, against pooled rows, and against each site alone."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from drf_flower.forest.compiled import Array
 from drf_flower.forest.estimators import RandomForestClassifier, RandomForestRegressor
 from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
-from drf_flower.report.metrics import metrics
+from drf_flower.report.imbalance import mean_metrics
 from drf_flower.report.results import Method, Results
 from drf_flower.table.encoding import encode
 from drf_flower.table.labels import encode_targets, positions
@@ -78,9 +77,7 @@ def tested(split: Split, forest: Forest) -> Method:
 
 
 def mean_of(methods: Sequence[Method]) -> Method:
-    found = [metrics(method.tally) for method in methods if method.tally]
-    shared = [key for key in found[0] if all(key in own for own in found)]
-    scores = {key: statistics.fmean(own[key] for own in found) for key in shared}
+    scores = mean_metrics([method.tally for method in methods if method.tally])
     return Method(scores=scores, trees=methods[0].trees)
 
 

@@ -1,0 +1,23 @@
+"""EXP3: the four policies on the same trees, beside the other methods and the baselines."""
+
+from drf_flower.experiments.comparison import best, compare, site_forests
+from drf_flower.experiments.nodes import Nodes, Outcome
+from drf_flower.experiments.settings import Settings
+from drf_flower.federation.plan import POLICIES, Plan
+
+
+def compare_methods(settings: Settings, nodes: Nodes) -> Outcome:
+    split = settings.split(len(nodes))
+    methods = [*POLICIES, "all", *settings.methods.replace(",", " ").split()]
+    forests = nodes.train(split.train, methods, validation=split.validation, **settings.training)
+    policy = best(split, {name: forests[name] for name in POLICIES})
+    results = compare(
+        split,
+        forests,
+        Plan.of("all", **settings.training),
+        title=f"EXP3: {len(split.train)} sites, {settings.source}",
+        own=site_forests(forests["all"]),
+        notes=[f"The best of the four policies on the validation rows is {policy}."],
+        extra={"best_policy": policy},
+    )
+    return results, forests[str(results.chosen)]

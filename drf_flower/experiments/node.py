@@ -1,0 +1,39 @@
+"""The ClientApp of every experiment. Each worker process imports it, so it imports little."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from drf_flower.client import ForestClient
+from drf_flower.federation.policy import SitePolicy
+
+SEAT = "seat"  # the record that tells a node which site it is, and where its rows are
+TARGET = ""  # the file reader gives no feature an empty name
+
+app = ClientApp()
+
+
+@functools.lru_cache(maxsize=1)
+def _clients(folder: Path) -> dict[Path, ForestClient]:
+    """Those of the current training. Nodes share workers, so a worker may meet every site."""
+    return {}
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    seat: Any = message.content[SEAT]
+    file = Path(seat["file"])
+    clients = _clients(file.parent)
+    if file not in clients:
+        X = pd.read_feather(file)
+        y = X.pop(TARGET)
+        cores = int(os.environ.get("OMP_NUM_THREADS", -1))  # Ray sets it to the node's share
+        clients[file] = ForestClient(
+            X, y, name=seat["site"], policy=SitePolicy.open(), n_jobs=cores
+        )
+    return clients[file].handle(message, context)
