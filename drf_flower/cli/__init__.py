@@ -4,10 +4,12 @@ import sys
 from collections.abc import Sequence
 
 import typer
+import typer.core
 
 
 def build_app() -> typer.Typer:
     from drf_flower.cli import commands
+    from drf_flower.deployment.commands import init, site
 
     app = typer.Typer(
         help="Train one random forest across sites that cannot pool their rows.",
@@ -16,15 +18,19 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (commands.predict, commands.export):
+    local = (commands.check, commands.simulate, commands.predict, commands.export, commands.schema)
+    for command in (*local, init, site):
         app.command()(command)
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """A command reports bad input by raising ValueError or OSError."""
+    # Even for plain help, typer 0.20 would load rich, slowly, and escape brackets for it.
+    typer.core.HAS_RICH = False
     try:
         build_app()(arguments, prog_name="drf-flower")
     except (ValueError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        message = "".join(letter if letter.isprintable() else " " for letter in str(error))
+        print(f"Error: {message}", file=sys.stderr)
         sys.exit(1)

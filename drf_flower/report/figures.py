@@ -14,13 +14,12 @@ class Table(msgspec.Struct, frozen=True, tag=True):
     rows: Sequence[Sequence[Any]]
     caption: str = ""
 
-    def text(self) -> str:
+    def text(self, left: Sequence[int] = (0,)) -> str:
+        """For a terminal. The columns in `left` are aligned to the left."""
         lines = [[cell(value) for value in row] for row in (self.columns, *self.rows)]
-        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, values, widths)])
-            for name, *values in lines
-        )
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        forms = [f"{'<' if at in left else '>'}{width}" for at, width in enumerate(widths)]
+        return "\n".join("  ".join(map(format, line, forms)).rstrip() for line in lines)
 
 
 class Lines(msgspec.Struct, frozen=True, tag=True):

@@ -12,7 +12,7 @@ from drf_flower.report.figures import Figure, Table
 from drf_flower.report.metrics import gain, headline, metrics
 from drf_flower.report.wording import METRIC_NAMES, cell, size
 
-_TERMINAL_METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "kappa", "rmse", "mae", "r2")
+_TERMINAL_METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "kappa", "auc", "rmse", "r2")
 
 
 class Evaluation(Protocol):
@@ -70,6 +70,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     importances: Mapping[str, float] = {}
     figures: Sequence[Figure | Table] = ()
     notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # shown at the top
     settings: Mapping[str, Any] = {}
     extra: Mapping[str, Any] = {}
 
@@ -131,6 +132,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             "cut_short": record.cut_short if record else False,
             "classes": list(self.classes),
             "importances": self.importances,
+            "warnings": self.warnings,
             "notes": self.all_notes(),
             # JSON has no infinity, and null would lose a setting such as mu.
             "settings": {k: "inf" if str(v) == "inf" else v for k, v in self.settings.items()},

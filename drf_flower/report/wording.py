@@ -27,6 +27,8 @@ METHOD_MEANINGS = {
     "refit": "the sites' trees, with leaves set from all sites' sums",
     "joint": "trees grown together from all sites' sums",
     "private": "shared trees filled with noisy sums, under differential privacy",
+    "mean_site": "each site's own forest on all sites' test rows, averaged over sites",
+    "best_site": "the own forest of the site that did best on the validation rows",
     "pooled": "one forest on all rows in one place, which is what sharing the rows would give",
 }
 
@@ -45,6 +47,13 @@ def cell(value: Any) -> str:
 
 def size(n_bytes: int | None) -> str:
     return cell(None) if n_bytes is None else decimal(n_bytes)
+
+
+def some(values: Sequence[Any], most: int = 8) -> str:
+    """The start of a list, short enough for one line."""
+    texts = [cell(str(value)) for value in values[:most]]
+    shown = ", ".join(text if len(text) <= 30 else f"{text[:29]}…" for text in texts)
+    return f"{shown} and {len(values) - most:,} more" if len(values) > most else shown or "none"
 
 
 def holding(held: Sequence[Any], classes: Sequence[Any]) -> str:

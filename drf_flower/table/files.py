@@ -14,9 +14,9 @@ import pandas as pd
 import pyarrow as pa
 
 from drf_flower.table import cells
-from drf_flower.table.cells import Kind
 from drf_flower.table.limits import MAX_CATEGORIES, MAX_CLASSES
 from drf_flower.table.reading import Reading, fold
+from drf_flower.table.schema import Kind
 from drf_flower.table.sources import Block, open_source
 
 _DEFAULTS = Reading()
@@ -55,6 +55,11 @@ def read_blocks(
     with _naming(path):
         reader = _Reader(Path(path), reading, kinds)
         yield from map(reader.table, reader.frames())
+
+
+def column_names(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> list[str]:
+    with _naming(path):
+        return [name for name in open_source(Path(path), reading).names if name]
 
 
 @contextmanager
@@ -98,9 +103,6 @@ class _Reader:
                 raise ValueError(f"there is no column {name!r}, which {need}; {hint}")
             return places[fold(name)]
 
-        markers: dict[str, tuple[str, ...]] = {}
-        for name, values in reading.missing.items():
-            markers[fold(name)] = markers.get(fold(name), ()) + values
         numbers, categories = set(map(fold, reading.numbers)), set(map(fold, reading.categories))
         wanted: dict[str, Kind | None] = dict(kinds or {})
         if kinds is None:
@@ -128,8 +130,7 @@ class _Reader:
             key, (index, *others) = fold(name), find(name, "the model needs")
             if others:
                 raise ValueError(f"columns {index + 1} and {others[0] + 1} are both named {name!r}")
-            marked = markers.get("*", ()) + markers.get(key, ())
-            columns.append(_Column(name, index, marked, key in numbers, kind))
+            columns.append(_Column(name, index, reading.markers(name), key in numbers, kind))
             if kinds is None and reading.target and key == fold(reading.target):
                 self.target = columns[-1]
         if len(columns) <= (self.target is not None):

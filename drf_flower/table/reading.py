@@ -22,6 +22,10 @@ class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     encoding: str = "utf-8"
     header_line: int | None = None  # the first line is 1
 
+    def markers(self, column: str) -> tuple[str, ...]:
+        keys = ("*", fold(column))
+        return sum((found for name, found in self.missing.items() if fold(name) in keys), ())
+
 
 def fold(name: str) -> str:
     """The key under which column names match: letter case and stray spaces are ignored."""

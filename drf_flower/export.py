@@ -1,0 +1,188 @@
+"""A forest as an ONNX graph. docs/commands.md gives its inputs and outputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+import pyarrow as pa
+from onnx import TensorProto, helper, numpy_helper
+
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.model import Forest
+from drf_flower.forest.trees import starts_of, stretches
+from drf_flower.table import cells
+from drf_flower.table.reading import Reading
+from drf_flower.table.schema import Column, Schema, refuse_past
+
+# The newer TreeEnsemble operator gives a leaf one class only, so the older one is used.
+_OPSETS = {"": 17, "ai.onnx.ml": 3}
+_IR_VERSION = 8
+_MAX_BYTES = 2**31 - 1  # of a protocol buffer
+_NODE_BYTES, _VOTE_BYTES = 32, 14  # at the least
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.proto = onnx.GraphProto(name="drf-flower")
+        self._taken = {"", "prediction", "probabilities"}
+
+    def _fresh(self, name: str) -> str:
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def input(self, name: str, kind: int, shape: Sequence[Any]) -> str:
+        self.proto.input.append(helper.make_tensor_value_info(self._fresh(name), kind, shape))
+        return str(self.proto.input[-1].name)
+
+    def output(self, name: str, value: str, kind: int, shape: Sequence[Any]) -> None:
+        self.proto.node.append(helper.make_node("Identity", [value], [name]))
+        self.proto.output.append(helper.make_tensor_value_info(name, kind, shape))
+
+    def add(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> str:
+        """One operation, on values by their names and on constants. Returns its result's name."""
+        names = [item if isinstance(item, str) else self._constant(item) for item in inputs]
+        result = self._fresh(f"{operator}:{len(self.proto.node)}")
+        self.proto.node.append(helper.make_node(operator, names, [result], domain=domain))
+        for name, value in attributes.items():
+            if isinstance(value, np.ndarray):  # the helper would check millions of items one by one
+                self.proto.node[-1].attribute.add(name=name, type="INTS", ints=value.tolist())
+            else:
+                self.proto.node[-1].attribute.append(helper.make_attribute(name, value))
+        return result
+
+    def _constant(self, value: Any) -> str:
+        name = self._fresh(f"constant:{len(self.proto.initializer)}")
+        self.proto.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+
+def to_onnx(forest: Forest) -> onnx.ModelProto:
+    graph, schema = _Graph(), forest.schema
+    values = _without_markers(graph, _inputs(graph, schema), schema)
+    totals = graph.add("Cast", _totals(graph, values, forest), to=TensorProto.DOUBLE)
+    if schema.classes:
+        shares = _probabilities(graph, totals, forest)
+        classes = np.array(schema.classes)
+        labels = graph.add("Gather", classes, graph.add("ArgMax", shares, axis=1, keepdims=0))
+        graph.output("prediction", labels, helper.np_dtype_to_tensor_dtype(classes.dtype), ["rows"])
+        graph.output("probabilities", shares, TensorProto.DOUBLE, ["rows", schema.width])
+    else:
+        mean = graph.add("Div", graph.add("Squeeze", totals, [1]), float(len(forest.trees)))
+        graph.output("prediction", mean, TensorProto.DOUBLE, ["rows"])
+    model = helper.make_model(
+        graph.proto,
+        opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],
+        ir_version=_IR_VERSION,
+        producer_name="drf-flower",
+    )
+    described = {"columns": schema.names, "classes": schema.classes}
+    helper.set_model_props(
+        model, {k: msgspec.json.encode(v).decode() for k, v in described.items()}
+    )
+    return model
+
+
+def _inputs(graph: _Graph, schema: Schema) -> str:
+    """The encoded matrix: given whole if it is all numbers, and otherwise column by column."""
+    if schema.all_numbers:
+        return graph.input("X", TensorProto.DOUBLE, ["rows", len(schema.columns)])
+    kinds = {"category": TensorProto.STRING}
+    given = [
+        graph.input(column.name, kinds.get(column.kind, TensorProto.DOUBLE), ["rows"])
+        for column in schema.columns
+    ]
+    encoded = []
+    for column, value in zip(schema.columns, given, strict=True):
+        if column.kind == "category":
+            codes = column.codes or {"": np.nan}  # the operator needs a key
+            value = graph.add(
+                "LabelEncoder",
+                value,
+                domain="ai.onnx.ml",
+                keys_strings=list(codes),
+                values_floats=list(map(float, codes.values())),
+                default_float=np.nan,
+            )
+            value = graph.add("Cast", value, to=TensorProto.DOUBLE)
+        encoded.append(graph.add("Unsqueeze", value, [1]))
+    return graph.add("Concat", *encoded, axis=1)
+
+
+def _markers(column: Column, reading: Reading) -> list[float]:
+    """The encoded values that --missing names. A marked category has no code to begin with."""
+    texts = [cells.spell(marker, ",") for marker in reading.markers(column.name)]
+    if not texts or column.kind == "category":
+        return []
+    if column.kind == "number":
+        return list(cells.to_numbers(pa.chunked_array([texts]), ".", False))
+    dates = cells.to_dates(pa.chunked_array([texts]), reading.dates or "dmy")
+    return list((dates - np.datetime64(0, "D")) / np.timedelta64(1, "D"))
+
+
+def _without_markers(graph: _Graph, values: str, schema: Schema) -> str:
+    markers = [_markers(column, schema.reading or Reading()) for column in schema.columns]
+    for at in range(max(map(len, markers))):
+        row = [own[at] if at < len(own) else np.nan for own in markers]
+        values = graph.add("Where", graph.add("Equal", values, row), np.nan, values)
+    return values
+
+
+def _votes(forest: Forest, tree_of_node: Array) -> tuple[Array, Array, Array]:
+    """What the leaves add to the totals: each entry's node, column and amount."""
+    ballots, leaves = forest.ballots(forest.vote_scale), np.flatnonzero(forest.trees.nodes <= 0)
+    codes = forest.trees.nodes[leaves]
+    firsts, sizes = ballots.first_pure[tree_of_node[leaves]] - 1 - codes, np.ones(len(codes), int)
+    firsts[codes == 0], sizes[codes == 0] = starts_of(ballots.leaf_sizes)[:-1], ballots.leaf_sizes
+    entries = stretches(firsts, sizes)
+    if not len(entries):  # every leaf is 0, and the operator needs an entry
+        return leaves[:1], np.zeros(1, int), np.zeros(1)
+    # Class shares stay whole numbers, so that ties stay ties.
+    scale = forest.vote_scale if forest.combiner in ("mean", "softmax") else 1.0
+    return np.repeat(leaves, sizes), ballots.columns[entries], ballots.amounts[entries] / scale
+
+
+def _totals(graph: _Graph, values: str, forest: Forest) -> str:
+    trees = forest.trees
+    roots, is_split = starts_of(trees.sizes)[:-1], trees.nodes > 0
+    tree_of_node = np.repeat(np.arange(len(trees)), trees.sizes)
+    places = np.arange(len(trees.nodes)) - roots[tree_of_node]
+    splits_before = starts_of(is_split)[:-1]
+    left = (2 * (splits_before - splits_before[roots][tree_of_node]) + 1) * is_split
+    cuts = np.where(is_split, (trees.nodes - 1) >> 1, -1)  # a leaf takes the 0 that is appended
+    voters, columns, amounts = _votes(forest, tree_of_node)
+    refuse_past(_MAX_BYTES, _NODE_BYTES * len(places) + _VOTE_BYTES * len(voters), "bytes of ONNX")
+    if np.abs(amounts).max() * len(trees) > float(np.finfo(np.float32).max):
+        raise ValueError("ONNX returns trees' sums in single precision, which these would overflow")
+    return graph.add(
+        "TreeEnsembleRegressor",
+        values,
+        domain="ai.onnx.ml",
+        n_targets=forest.schema.width,
+        nodes_treeids=tree_of_node,
+        nodes_nodeids=places,
+        nodes_modes=[b"BRANCH_LEQ" if split else b"LEAF" for split in is_split.tolist()],
+        nodes_featureids=np.append(trees.cut_features, 0)[cuts],
+        nodes_values_as_tensor=numpy_helper.from_array(np.append(trees.cut_thresholds, 0.0)[cuts]),
+        nodes_missing_value_tracks_true=((trees.nodes - 1) & 1) * is_split,
+        nodes_truenodeids=left,
+        nodes_falsenodeids=left + is_split,
+        target_treeids=tree_of_node[voters],
+        target_nodeids=places[voters],
+        target_ids=columns,
+        target_weights_as_tensor=numpy_helper.from_array(amounts),
+    )
+
+
+def _probabilities(graph: _Graph, totals: str, forest: Forest) -> str:
+    """As Forest.combine."""
+    if forest.combiner == "softmax":
+        scores = graph.add("Div", totals, float(forest.temperature))
+        return graph.add("Softmax", graph.add("Add", scores, np.array(forest.bias, float)), axis=1)
+    if forest.combiner == "wv":
+        unweighted = graph.add("Equal", graph.add("ReduceSum", totals, [1]), 0.0)
+        totals = graph.add("Where", unweighted, 1.0, totals)
+    return graph.add("Div", totals, graph.add("ReduceSum", totals, [1]))
