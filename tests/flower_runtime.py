@@ -11,11 +11,15 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from drf_flower.deployment.certificates import write_certificates, write_node_keys
+from drf_flower.deployment.project import write_project
 from drf_flower.deployment.proxy import write_proxy_config
 
+HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 PINNED_NODE = """
 import json, pathlib, sys
 from drf_flower.deployment.supernode import run_supernode
@@ -23,6 +27,20 @@ app, address, key, authority, config = sys.argv[1:]
 run_supernode(app, address, private_key=pathlib.Path(key),
               root_certificates=pathlib.Path(authority), node_config=json.loads(config))
 """
+
+
+def write_site_files(folder, names):
+    """NAME.csv for each name: columns x0 to x2, and a label y that follows from the first two."""
+    for seed, name in enumerate(names):
+        values = np.random.default_rng(seed).normal(size=(200, 3)).round(2)
+        rows = pd.DataFrame(values, columns=["x0", "x1", "x2"])
+        rows["y"] = np.where(2 * rows["x0"] + rows["x1"] > 0, "yes", "no")
+        rows.to_csv(folder / f"{name}.csv", index=False)
+
+
+def find_nginx():
+    nginx = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+    return nginx or pytest.skip("nginx is not installed")
 
 
 def free_port():
@@ -106,6 +124,14 @@ class Runtime:
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
 
+    def wait_for_sites(self, *names):
+        def connected():
+            logs = [self.log(name) for name in names]
+            assert not any("Error" in log for log in logs), logs
+            return all("Connected to" in log for log in logs)
+
+        wait_until(connected, "the sites", timeout=240)
+
     def flwr(self, *arguments, timeout=300):
         """Runs the `flwr` command; the result's `stdout` holds all of its output."""
         return subprocess.run(
@@ -164,6 +190,15 @@ class Deployment(Runtime):
             *(self.register(name), self.certificates.authority, json.dumps(node_config or {})),
         )
 
+    def write_app(self):
+        """The app of `drf-flower init`, to run on this deployment."""
+        write_project(self.folder / "app", "localhost", self.proxy_port, self.superlink_port, 2)
+        return self.folder / "app"
+
+    def start_site(self, name, *arguments, program=("drf-flower",)):
+        trust = "--ca", self.certificates.authority, "--key", self.register(name)
+        return self.start(name, *program, "site", *arguments, "--superlink", self.address, *trust)
+
     def start_stock_node(self, name, node_config=None):
         return self.start(
             name,
@@ -193,9 +228,7 @@ def simulation(tmp_path):
 @contextmanager
 def deployment(tmp_path):
     """Yields a `Deployment`: a SuperLink with TLS and node authentication, behind nginx."""
-    nginx = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-    if nginx is None:
-        pytest.skip("nginx is not installed")
+    nginx = find_nginx()
     with ExitStack() as cleanup:
         runtime = Deployment(tmp_path, cleanup)
         certificates = runtime.certificates

@@ -43,26 +43,30 @@ class _ClientWithoutRedirects(FleetHttpClient):
         return self
 
 
+def check_address(superlink: str) -> None:
+    if "/" in superlink or not parse_address(superlink):
+        raise ValueError(f"the SuperLink's address must be HOST:PORT, not {superlink!r}")
+
+
 def run_supernode(
-    client_app_ref: str,
+    client_app: ClientApp | str,
     superlink: str,
     *,
     private_key: Path,
     root_certificates: Path | None = None,
     node_config: UserConfig | None = None,
 ) -> None:
-    """Answer the SuperLink at `host:port` with the app `module:name` until Ctrl-C or SIGTERM.
+    """Answer the SuperLink at `host:port` with an app, or `module:name`, until Ctrl-C or SIGTERM.
 
     TLS is always on; without `root_certificates`, public authorities are trusted. The app's
     `context.run_config` is empty, since it would come from the submitted bundle.
     """
-    if "/" in superlink or not parse_address(superlink):
-        raise ValueError(f"the SuperLink's address must be HOST:PORT, not {superlink!r}")
+    check_address(superlink)
     key = _read_key(private_key)
     trusted = _read_certificates(root_certificates) if root_certificates else None
-    app = pkgutil.resolve_name(client_app_ref)
+    app = pkgutil.resolve_name(client_app) if isinstance(client_app, str) else client_app
     if not isinstance(app, ClientApp):
-        raise ValueError(f"{client_app_ref} is not a ClientApp")
+        raise ValueError(f"{client_app} is not a ClientApp")
 
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)

@@ -1,0 +1,44 @@
+"""What a site's operator is told before anything leaves."""
+
+from drf_flower.federation.policy import LEAST_MASKED_SITES
+from drf_flower.federation.site import Site
+from drf_flower.report.wording import cell, some
+from drf_flower.table.schema import Task
+
+
+def disclosure(site: Site, task: Task) -> str:
+    """Raises ValueError if the site could not answer a run of this task."""
+    policy, own = site.policy, site.holding.describe(task)
+    lines = [f"Site {site.name} has {len(site.holding.table):,} rows. The coordinator can get:"]
+    if budget := getattr(policy, "budget", None):
+        epsilon, delta = budget
+        lines += [f"- its name, and noisy counts, up to ε = {epsilon:g} and δ = {delta:g} in all"]
+    else:
+        lines += [
+            "- its name, its row count and its options for reading the file",
+            f"- the column names: {some([column.name for column in own.columns])}",
+            *(
+                f"- the categories of {column.name}: {some(column.categories)}"
+                for column in own.columns
+                if column.categories
+            ),
+            *([f"- the classes: {some(own.classes)}"] if own.classes else []),
+            f"- trees, with {policy.leaf_floor} or more rows behind each leaf",
+            "- counts of right and wrong predictions on held-out rows",
+            "Without a privacy budget, trees still reveal something about the rows.",
+        ]
+        if own.withheld:
+            lines += [
+                f"No value of {some(own.withheld)} leaves: they look like identifiers or free "
+                "text. --keep-column uses one."
+            ]
+    if policy.allow:
+        lines += [
+            f"Warning: you allow {' and '.join(policy.allow)}. From the sums, the coordinator can "
+            "rebuild the pooled rows of all sites to bin precision.",
+            "With --plain-sums, it can also tell which of those rows are this site's."
+            if policy.plain_sums
+            else f"Secure sums, over {LEAST_MASKED_SITES} sites or more, hide only which site "
+            "holds each row.",
+        ]
+    return "\n".join(map(cell, lines))
