@@ -64,7 +64,7 @@ def figures(cells: Sequence[Cell], classes: Sequence[object]) -> list[Figure | T
     for cell in cells if len(cells) <= 2 else pair or (cells[0], cells[-1]):
         where = f"µ data {_mu(cell.mu_data)}, µ partition {_mu(cell.mu_partition)}"
         matrices = {"Global forest": cell.confusion, "One local forest": cell.local_confusion}
-        found += [_confusion(f"{of}: {where}", m, classes) for of, m in matrices.items() if m]
+        found += [confusion_map(f"{of}: {where}", m, classes) for of, m in matrices.items() if m]
     return found
 
 
@@ -96,7 +96,7 @@ def _heat_maps(cells: Sequence[Cell], name: str) -> list[HeatMap]:
     ]
 
 
-def _confusion(
+def confusion_map(
     title: str, counts: Sequence[tuple[int, int, int]], classes: Sequence[object]
 ) -> HeatMap:
     matrix = [[0] * len(classes) for _ in classes]

@@ -1,0 +1,70 @@
+"""Binning in blocks, so that no rank holds its training rows as floats."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from msgspec.structs import replace
+
+from drf_flower.forest.bins import Bins, bin_rows, empty_bins, find_bins
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.growth import Binned
+from drf_flower.scaling.sources import Selection
+from drf_flower.scaling.worker import Worker
+from drf_flower.table.schema import Schema
+
+_LEAST_SAMPLE = 2**15
+_SAMPLE_CELLS = 2**24
+_CELLS_AT_ONCE = 2**23
+
+
+def sample_stride(schema: Schema, n_rows: int) -> int:
+    """Bins are found on every so many rows."""
+    return max(1, n_rows // max(_LEAST_SAMPLE, _SAMPLE_CELLS // len(schema.columns)))
+
+
+def choose_bins(worker: Worker, rows: Selection, together: bool) -> Bins:
+    """If `together`, all ranks pass the same rows, and each works on its share of the columns."""
+    schema, n_rows = rows.source.schema, len(rows.numbers)
+    sample = rows.part(range(0, n_rows, sample_stride(schema, n_rows)))
+    own = worker.ranks.mine(len(schema.columns)) if together else range(len(schema.columns))
+    step, edges = max(worker.threads, _CELLS_AT_ONCE // len(sample.numbers)), [np.empty(0)]
+    for first in range(0, len(own), step):
+        columns = own[first : first + step]
+        values = sample.load(worker, columns)
+        with worker.phase("bin"):
+            part = replace(schema, columns=schema.columns[columns.start : columns.stop])
+            edges.append(find_bins(part, values, worker.threads).edges.ravel())
+    with worker.phase("bin"):
+        if together:
+            edges = worker.ranks.gather_arrays(np.concatenate(edges))
+        bins = empty_bins(schema)
+        np.concatenate(edges, out=bins.edges.reshape(-1))
+    return bins
+
+
+def _fill(worker: Worker, rows: Selection, bins: Bins, codes: Array, first_row: int) -> None:
+    worker.say(f"binning {len(rows.numbers):,} rows on rank 0")
+    for block in rows.blocks(scale=1 + worker.threads // 8):
+        values = block.load(worker)
+        with worker.phase("bin"):
+            bin_rows(bins, values, worker.threads, codes, first_row)
+        first_row += len(values)
+
+
+def bin_alone(worker: Worker, rows: Selection, bins: Bins) -> Binned:
+    codes = np.empty((len(bins.edges), len(rows.numbers)), np.uint8)
+    _fill(worker, rows, bins, codes, 0)
+    return Binned(rows.source.schema, bins, codes, rows.targets())
+
+
+@contextmanager
+def bin_together(worker: Worker, rows: Selection) -> Iterator[Binned]:
+    """All rows, once on each host. Each rank loads and bins only its share of them."""
+    ranks, bins = worker.ranks, choose_bins(worker, rows, together=True)
+    own = ranks.mine(len(rows.numbers))
+    with ranks.host_bytes((len(bins.edges), len(rows.numbers))) as codes:
+        _fill(worker, rows.part(own), bins, codes, own.start)
+        with worker.phase("bin"):
+            ranks.complete(codes)
+        yield Binned(rows.source.schema, bins, codes, rows.targets())

@@ -1,0 +1,131 @@
+"""Collectives on plain buffers of any size. Nothing is pickled."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.packet import Packet, pack, unpack
+from drf_flower.forest.threads import count_threads
+
+# Before MPI 4, which Open MPI 4 and 5 do not fully implement, counts and offsets are 32-bit.
+BYTES_AT_ONCE = 2**28
+_SHARED_MEMORY = "/dev/shm"
+
+
+def load_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ValueError(
+            "MPI is not installed. Run `pip install mpi4py`, then load your cluster's MPI module "
+            f"or run `pip install mpich`. The cause: {str(error).splitlines()[0]}"
+        ) from None
+    return MPI
+
+
+def share(n_items: int, part: int, n_parts: int) -> range:
+    """One of `n_parts` stretches that differ by one item at most. The first is never smaller."""
+    return range(-(-n_items * part // n_parts), -(-n_items * (part + 1) // n_parts))
+
+
+class Ranks:
+    """Every rank of the communicator must make the same calls, in the same order."""
+
+    def __init__(self, comm: Any) -> None:
+        self.comm = comm
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+        self.bytes_sent = 0
+
+    def mine(self, n_items: int) -> range:
+        return share(n_items, self.rank, self.size)
+
+    def add_up(self, array: Array) -> Array:
+        """Replace a contiguous array by its sum over the ranks."""
+        cells, step = array.reshape(-1), BYTES_AT_ONCE // array.itemsize
+        for first in range(0, len(cells), step):
+            self.comm.Allreduce(load_mpi().IN_PLACE, cells[first : first + step])
+        self.bytes_sent += array.nbytes
+        return array
+
+    def gather_arrays(self, array: Array, everywhere: bool = True) -> list[Array]:
+        """Each rank's array, flattened. Unless `everywhere`, only rank 0 gets any."""
+        own, sizes = array.ravel().view(np.uint8), np.empty(self.size, np.int64)
+        self.comm.Allgather(np.array([len(own)], np.int64), sizes)
+        receives = everywhere or self.rank == 0
+        parts = [np.empty(size, np.uint8) for size in sizes if receives]
+        step, call = BYTES_AT_ONCE // self.size, "Allgatherv" if everywhere else "Gatherv"
+        for first in range(0, sizes.max(), step):
+            counts = (sizes - first).clip(0, step)
+            arrived = np.empty(counts.sum() * receives, np.uint8)
+            room = (arrived, counts.tolist()) if receives else None
+            getattr(self.comm, call)(own[first : first + step], room)
+            for part, piece in zip(parts, np.split(arrived, counts.cumsum()[:-1]), strict=False):
+                part[first : first + step] = piece
+        self.bytes_sent += len(own)
+        return [part.view(array.dtype) for part in parts]
+
+    def gather(self, record: object, record_type: Any, everywhere: bool = True) -> list[Any]:
+        """Each rank's typed record."""
+        packet = pack(record)
+        arrays = (np.frombuffer(packet.header, np.uint8), *packet.arrays)
+        data = safetensors.numpy.save({str(at): array for at, array in enumerate(arrays)})
+        parts, records = self.gather_arrays(np.frombuffer(data, np.uint8), everywhere), []
+        while parts:
+            found = safetensors.numpy.load(parts.pop(0).tobytes())
+            header, *rest = (found[str(at)] for at in range(len(found)))
+            records.append(unpack(Packet(header.tobytes(), rest), record_type))
+        return records
+
+    def from_first(self, record: object, record_type: Any) -> Any:
+        return self.gather(None if self.rank else record, record_type | None)[0]
+
+    @cached_property
+    def host(self) -> "Ranks":
+        """The ranks that share this one's memory."""
+        return Ranks(self.comm.Split_type(load_mpi().COMM_TYPE_SHARED))
+
+    def fair_threads(self) -> int:
+        """This rank's cores, divided among the ranks that may also run on them."""
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        rivals = sum(bool(cores & other) for other in self.host.gather(cores, set[int]))
+        return max(1, count_threads(-1) // rivals)
+
+    @contextmanager
+    def host_bytes(self, shape: tuple[int, int]) -> Iterator[Array]:
+        """One array for all ranks of a host, each of which fills a part and calls `complete`."""
+        host, size = self.host, shape[0] * shape[1]
+        if host.size == 1:
+            yield np.zeros(shape, np.uint8)
+            return
+        # MPICH would die of SIGBUS, halfway through.
+        if os.path.isdir(_SHARED_MEMORY) and shutil.disk_usage(_SHARED_MEMORY).free < size:
+            raise ValueError(
+                f"the binned rows need {size:,} bytes of {_SHARED_MEMORY}: enlarge it (Docker's "
+                "--shm-size), or run one rank a host, with threads"
+            )
+        window = load_mpi().Win.Allocate_shared(0 if host.rank else size, comm=host.comm)
+        array = np.frombuffer(window.Shared_query(0)[0], np.uint8, size)
+        if host.size < self.size:
+            own = host.mine(size)
+            array[own.start : own.stop] = 0
+        window.Fence()
+        yield array.reshape(shape)
+        window.Free()  # not after an error, since it waits for all ranks
+
+    def complete(self, array: Array) -> None:
+        """Wait for all parts of an array from `host_bytes`, and fetch those of other hosts."""
+        self.host.comm.Barrier()
+        if self.host.size < self.size:
+            firsts = Ranks(self.comm.Split(int(self.host.rank > 0)))
+            if self.host.rank == 0:
+                self.bytes_sent += firsts.add_up(array).nbytes
+            firsts.comm.Free()
+            self.host.comm.Barrier()
