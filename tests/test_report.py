@@ -95,10 +95,10 @@ def test_methods_in_the_terminal_and_in_json(tmp_path):
     extra = {"train_seconds": np.float32(2), "gap": np.nan}
     results = Results(title="Run", methods=methods, chosen="all", settings=settings, extra=extra)
     assert results.table().splitlines() == [
-        "Method     Accuracy  Balanced accuracy  Macro F1  Kappa  Trees  Rounds  Bytes sent",
-        "all           0.800              0.800     0.800  0.600     10       3      1.5 kB",
-        "mean site     0.700                  –         –      –      –       –           –",
-        "pooled        0.900              0.900     0.900  0.800    100       –           –",
+        "Method     Accuracy  Balanced accuracy  Macro F1  Kappa    AUC  Trees  Rounds  Bytes sent",
+        "all           0.800              0.800     0.800  0.600  0.800     10       3      1.5 kB",
+        "mean site     0.700                  –         –      –      –      –       –           –",
+        "pooled        0.900              0.900     0.900  0.800  0.900    100       –           –",
     ]
     page = Page(results, tmp_path)
     assert [method["accuracy"] for method in page.json["methods"].values()] == [0.8, 0.7, 0.9]

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 from typer import Argument, Option
 
 from drf_flower.cli.options import reads_files
@@ -44,12 +43,11 @@ def check(
     keep_column: KeepColumns = None,
 ) -> None:
     """Show how a file is read, and what would leave the site."""
-    from drf_flower.cli import inspection
+    from drf_flower.cli.inspection import summary
     from drf_flower.table.files import read_table
 
     policy = _policy(leaf_floor, keep_column)
-    found = inspection.inspect(read_table(file, reading), task, policy)
-    print(msgspec.json.encode(found).decode() if as_json else inspection.as_text(found))
+    print(summary(file.stem, read_table(file, reading), task, policy, as_json))
 
 
 @reads_files()
@@ -67,7 +65,7 @@ def schema(
     if out.exists():
         raise ValueError(f"{out} exists, and may hold your edits: remove it, or change --out")
     table = read_table(file, reading)
-    draft = draft_schema(table, task, _policy(GUARDED_FLOOR, keep_column))
+    draft = draft_schema(file.stem, table, task, _policy(GUARDED_FLOOR, keep_column))
     out.parent.mkdir(parents=True, exist_ok=True)
     draft.save(out)
     _tell(table.notes)

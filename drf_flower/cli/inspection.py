@@ -2,21 +2,39 @@
 
 from typing import Any
 
+import msgspec
 import pandas as pd
 
+from drf_flower.cli.remarks import site_remarks
+from drf_flower.deployment.disclosure import disclosure
 from drf_flower.federation.holding import Holding
 from drf_flower.federation.policy import SitePolicy
-from drf_flower.report.figures import Table as TextTable
+from drf_flower.federation.site import Site
+from drf_flower.report import figures
 from drf_flower.report.wording import cell, some
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import Table
 from drf_flower.table.schema import Column, Schema, Task
 
 
-def inspect(table: Table, task: Task, policy: SitePolicy) -> dict[str, Any]:
-    """What `check --json` prints."""
+def summary(name: str, table: Table, task: Task, policy: SitePolicy, as_json: bool) -> str:
+    site = Site(name, table.X, table.y, policy)
+    with site_remarks():
+        if as_json:
+            told = site.holding.describe(task)
+            leaving = {
+                "leaf_floor": told.leaf_floor,
+                "classes": told.classes,
+                "categories": {c.name: c.categories for c in told.columns if c.categories},
+                "withheld_columns": told.withheld,
+            }
+            return msgspec.json.encode({**_as_read(table, task), "leaves_site": leaving}).decode()
+        leaving_text = disclosure(site, task)
+    return f"{_as_text(_as_read(table, task))}\n\n{leaving_text}"
+
+
+def _as_read(table: Table, task: Task) -> dict[str, Any]:
     assert table.y is not None
-    told = Holding("here", table.X, table.y, policy).describe(task)
     counts = table.y.value_counts().sort_index() if task == "classification" else pd.Series()
     columns = describe_columns(table.X)
     return {
@@ -28,54 +46,30 @@ def inspect(table: Table, task: Task, policy: SitePolicy) -> dict[str, Any]:
         "classes": counts.index.tolist(),
         "class_rows": counts.tolist(),
         "notes": table.notes,
-        "leaves_site": {
-            "leaf_floor": told.leaf_floor,
-            "classes": told.classes,
-            "categories": {c.name: c.categories for c in told.columns if c.kind == "category"},
-            "withheld_columns": told.withheld,
-        },
     }
 
 
 def _values(column: Column, cells: pd.Series) -> str:
     if column.kind == "category" or not cells.count():
-        return some(column.categories)
+        return some(column.categories, 4)
     form = "{:%Y-%m-%d}" if column.kind == "date" else "{:.10g}"
     return " to ".join(map(form.format, (cells.min(), cells.max())))
 
 
-def as_text(found: dict[str, Any]) -> str:
-    told, kinds = found["leaves_site"], found["columns"]
-    floor, withheld = told["leaf_floor"], told["withheld_columns"]
-    rows = [[name, kinds[name], found["missing"][name], found["values"][name]] for name in kinds]
-    lines = [
-        f"{found['rows']:,} rows, {len(kinds):,} columns, and the target {found['target']!r}.\n",
-        TextTable("", ["Column", "Kind", "Missing", "Values"], rows).text(left=(0, 1, 3)),
+def _as_text(found: dict[str, Any]) -> str:
+    kinds = found["columns"]
+    columns = [[name, kinds[name], found["missing"][name], found["values"][name]] for name in kinds]
+    classes = list(zip(map(str, found["classes"]), found["class_rows"], strict=True))
+    parts = [
+        f"{found['rows']:,} rows, {len(kinds):,} columns, and the target {found['target']!r}.",
+        figures.Table("", ["Column", "Kind", "Missing", "Values"], columns).text(left=(0, 1, 3)),
+        figures.Table("", ["Class", "Rows"], classes).text() if classes else "",
+        "\n".join(map(cell, found["notes"])),
     ]
-    if found["classes"]:
-        classes = list(zip(map(str, found["classes"]), found["class_rows"], strict=True))
-        lines += ["", TextTable("", ["Class", "Rows"], classes).text()]
-    if found["notes"]:
-        lines += ["", *map(cell, found["notes"])]
-    lines += [
-        "\nWhat would leave a guarded site:",
-        "  The row count, the columns' names and kinds, and the reading options.",
-        f"  Trees, with their split thresholds. Each leaf stands on {floor} rows or more.",
-        f"  If an evaluation is asked for, counts over groups of {floor} rows or more.",
-    ]
-    named = {name: values for name, values in told["categories"].items() if name not in withheld}
-    if found["classes"]:
-        named = {found["target"]: told["classes"], **named}
-    if named:
-        lines.append(f"  The names of classes and categories that {floor} rows or more hold:")
-        lines += [f"    {cell(name)}: {some(values)}" for name, values in named.items()]
-    if withheld:
-        names = ", ".join(map(cell, withheld))
-        lines.append(f"  No value of these, which look like identifiers or free text: {names}")
-    return "\n".join(lines)
+    return "\n\n".join(filter(None, parts))
 
 
-def draft_schema(table: Table, task: Task, policy: SitePolicy) -> Schema:
+def draft_schema(name: str, table: Table, task: Task, policy: SitePolicy) -> Schema:
     """The schema of a public table, without its identifiers."""
-    withheld = Holding("here", table.X, table.y, policy).describe(task).withheld
+    withheld = Holding(name, table.X, table.y, policy).describe(task).withheld
     return Schema.infer(table.X.drop(columns=list(withheld)), table.y, task)

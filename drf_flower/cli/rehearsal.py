@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 
+from drf_flower.cli.remarks import site_remarks
 from drf_flower.experiments.comparison import compare, write
 from drf_flower.experiments.split import Pair, Split, pool, sites_by_column
 from drf_flower.federation.coordinator import training_rounds
@@ -52,6 +53,8 @@ def choose_methods(
     methods = named or (["private"] if wants_privacy else [*POLICIES, *SUMMING_METHODS])
     if wants_privacy and "private" not in methods:
         raise ValueError("--epsilon and --delta protect only --method private")
+    if "private" in methods and len(set(methods)) > 1:
+        raise ValueError("--method private runs alone, so that the saved model is the private one")
     if "private" in methods and (epsilon is None or schema is None):
         raise ValueError(
             "--method private needs --epsilon and --schema: "
@@ -187,7 +190,8 @@ def rehearse(
     for site in sites:
         site.reading = sources.reading
     terminal = Console(stderr=True)
-    with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
+    bar = Progress(console=terminal, transient=True, disable=not terminal.is_terminal)
+    with bar, site_remarks() as remarks:
         job = bar.add_task("Training", total=training_rounds(plan) + 1)
         forests = run_locally(sites, plan, lambda: bar.advance(job)).forests
         bar.update(job, description="Comparing", completed=training_rounds(plan))
@@ -196,9 +200,11 @@ def rehearse(
             forests,
             plan,
             title=f"Predicting {sources.reading.target} across {len(sites)} sites",
-            notes=sources.notes,
+            notes=[*sources.notes, *remarks],
             settings={**shown, "leaf_floor": policy.leaf_floor},
         )
+    if remarks:
+        print(f"{cell(remarks[0])} The report's notes have all such remarks.", file=sys.stderr)
     chosen, results = str(results.chosen), _with_holdings(results, sources)
     paths = write(results, forests[chosen], out)
     print(f"{results.table()}\n\nThe model is {chosen}", end="")

@@ -12,7 +12,16 @@ from drf_flower.report.figures import Figure, Table
 from drf_flower.report.metrics import gain, headline, metrics
 from drf_flower.report.wording import METRIC_NAMES, cell, size
 
-_TERMINAL_METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "kappa", "auc", "rmse", "r2")
+_TERMINAL_METRICS = (
+    "accuracy",
+    "balanced_accuracy",
+    "macro_f1",
+    "kappa",
+    "auc",
+    "rmse",
+    "mae",
+    "r2",
+)
 
 
 class Evaluation(Protocol):

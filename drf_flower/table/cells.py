@@ -137,6 +137,14 @@ def to_numbers(cells: pa.ChunkedArray, decimal: str, drop_symbols: bool) -> NDAr
     return np.asarray(pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy())
 
 
+def to_truths(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
+    """1 and 0, if all cells are true or false. A DataFrame's booleans train as numbers."""
+    if is_typed(cells):
+        return None
+    found = pc.index_in(pc.utf8_lower(cells), pa.array(["false", "true"]))
+    return plain_numbers(found) if found.null_count == cells.null_count else None
+
+
 def to_dates(cells: pa.ChunkedArray, order: str) -> NDArray[np.datetime64]:
     """Times in UTC where they have a zone, and NaT where a cell is not a date."""
     if cells.type.id in _TIME_TYPES:

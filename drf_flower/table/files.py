@@ -231,6 +231,8 @@ class _Reader:
             if values is not None and not np.isinf(values).any():
                 return values
         found = cells.without_placeholders(found)
+        if column.kind == "number" and (truths := cells.to_truths(found)) is not None:
+            return truths
         if column.kind == "date":
             values = cells.to_dates(found, self._style(column, "date", found) or "dmy")
         elif values is None:

@@ -1,0 +1,22 @@
+"""Collects what sites log about their own rows, which would otherwise fill the terminal."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def site_remarks() -> Iterator[list[str]]:
+    remarks: list[str] = []
+
+    def divert(record: logging.LogRecord) -> bool:
+        if record.module == "holding" and record.getMessage() not in remarks:
+            remarks.append(record.getMessage())
+        return record.module != "holding"
+
+    log = logging.getLogger("drf_flower")
+    log.addFilter(divert)
+    try:
+        yield remarks
+    finally:
+        log.removeFilter(divert)
