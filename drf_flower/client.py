@@ -1,9 +1,12 @@
 """A site as a Flower client."""
 
+import dataclasses
 import inspect
 import os
-from typing import Any
+from contextlib import suppress
+from typing import Any, get_args
 
+import msgspec
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Message, MessageType
 from flwr.client import NumPyClient
@@ -12,11 +15,16 @@ from flwr.compat.common import recorddict_compat as records
 
 from drf_flower.federation.messages import Answer, Evaluation
 from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.private_site import Engine, OwnPrivacy
 from drf_flower.federation.site import RunState, Site
 from drf_flower.forest.growth import derive_seed
 from drf_flower.forest.packet import Packet, pack, unpack
+from drf_flower.privacy.budget import DEFAULT_DELTA, Privacy
+from drf_flower.privacy.diffprivlib_forest import require_diffprivlib
+from drf_flower.privacy.sketch import check_schema
 from drf_flower.report.metrics import metrics
 from drf_flower.table.reading import Reading
+from drf_flower.table.schema import Schema
 
 KEY = "drf-flower"  # of a packet's header in config and metrics, and of our state in the context
 
@@ -36,6 +44,16 @@ def _calling_context() -> Context | None:
     while frame and not isinstance(frame.f_locals.get("context"), Context):
         frame = frame.f_back
     return frame.f_locals["context"] if frame else None
+
+
+class _Mode(msgspec.Struct):
+    privacy: Privacy | None = None
+
+
+def _is_private(request: Packet) -> bool:
+    with suppress(ValueError):
+        return unpack(request, _Mode).privacy is not None
+    return True
 
 
 class ForestClient(NumPyClient):
@@ -59,28 +77,35 @@ class ForestClient(NumPyClient):
     ) -> None:
         self._name, self._table, self._policy = name, (X, y), policy or SitePolicy.guarded()
         self._options = {"estimator": estimator, "out": out, "reading": reading, "n_jobs": n_jobs}
-        self._site: Site | None = None
+        self._own_privacy: OwnPrivacy | None = None
+        self._sites: dict[bool, Site] = {}  # by whether the run is private
 
-    def make_site(self, name: str | int | None) -> Site:
+    def make_site(self, name: str | int | None, private: bool = False) -> Site:
         if name is None:  # the same from run to run, and meaningless without the secret
-            labels = np.asarray(self._table[1]).tolist()
+            # A name that changed with one row would show that the row is there.
+            private = private or bool(self._own_privacy or self._policy.budget)
+            labels = [] if private else np.asarray(self._table[1]).tolist()
             name = f"site-{derive_seed(labels, secret=self._policy.load_secret()) % 16**8:08x}"
-        return Site(name, *self._table, self._policy, **self._options)
+        return Site(
+            name, *self._table, self._policy, own_privacy=self._own_privacy, **self._options
+        )
 
     def _reply(self, request: Packet) -> Packet:
-        context = _calling_context()
-        if self._site is None:
+        context, private = _calling_context(), _is_private(request)
+        if private not in self._sites:
             config: Any = context.node_config if context else {}
             default = config.get("name", config.get("partition-id"))
-            self._site = self.make_site(default if self._name is None else self._name)
+            name = default if self._name is None else self._name
+            self._sites[private] = self.make_site(name, private)
+        site = self._sites[private]
         if context is None:
-            return self._site.reply(request)
+            return site.reply(request)
         # Each message may meet a new process, so the run's state lives in the context.
-        self._site.state = RunState()
+        site.state = RunState()
         if KEY in context.state.array_records:
             header, *arrays = context.state.array_records[KEY].to_numpy_ndarrays()
-            self._site.state = unpack(Packet(header.tobytes(), arrays), RunState)
-        answer, state = self._site.reply(request), pack(self._site.state)
+            site.state = unpack(Packet(header.tobytes(), arrays), RunState)
+        answer, state = site.reply(request), pack(site.state)
         kept = [np.frombuffer(state.header, np.uint8), *state.arrays]
         context.state[KEY] = ArrayRecord({str(at): Array(array) for at, array in enumerate(kept)})
         return answer
@@ -111,3 +136,37 @@ class ForestClient(NumPyClient):
             return Message(records.evaluateres_to_recorddict(evaluated), reply_to=message)
         fitted = client.fit(records.recorddict_to_fitins(message.content, True))
         return Message(records.fitres_to_recorddict(fitted, False), reply_to=message)
+
+
+class DPForestClient(ForestClient):
+    """A site that spends at most `epsilon` and `delta` on a run, and sends nothing else.
+
+    For the merge policies it grows a private forest on its own rows, within the public `schema`.
+    A policy with a budget also limits the sum over runs.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        epsilon: float,
+        schema: Schema | None = None,
+        delta: float = DEFAULT_DELTA,
+        engine: Engine = "drf-flower",
+        name: str | int | None = None,
+        policy: SitePolicy | None = None,
+        out: str | os.PathLike[str] | None = None,
+        n_jobs: int | None = -1,
+    ) -> None:
+        policy = policy or SitePolicy.guarded()
+        policy = dataclasses.replace(policy, schema=schema or policy.schema)
+        if policy.schema is None:
+            raise ValueError("a private forest needs a public schema: pass schema=")
+        check_schema(policy.schema)
+        if engine not in get_args(Engine):
+            raise ValueError(f"engine must be one of {get_args(Engine)}, not {engine!r}")
+        if engine == "diffprivlib":
+            require_diffprivlib()
+        super().__init__(X, y, name=name, policy=policy, out=out, n_jobs=n_jobs)
+        self._own_privacy = OwnPrivacy(Privacy.of(epsilon, delta), engine)

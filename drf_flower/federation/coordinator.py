@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 from msgspec.structs import replace
 
-from drf_flower.federation import joint, refit
+from drf_flower.federation import joint, private, refit
 from drf_flower.federation.holding import log
 from drf_flower.federation.merging import merge
 from drf_flower.federation.messages import Evaluation, Finish, Grow
@@ -18,6 +18,7 @@ from drf_flower.forest.packet import Packet
 _METHODS: dict[str, tuple[Callable[[Run], Talk[Forest]], Callable[[Plan], int]]] = {
     "refit": (refit.train, refit.rounds),
     "joint": (joint.train, joint.rounds),
+    "private": (private.train, private.rounds),
 }
 
 
@@ -29,13 +30,14 @@ def training_rounds(plan: Plan) -> int:
 
 def _with_record(run: Run, method: str, forest: Forest) -> Forest:
     trees = Counter(forest.trees.sites)
+    described = [(site, run.descriptions[site]) for site in run.nodes]
     record = replace(
         forest.federation or Federation(method),
         sites=tuple(run.nodes),
         rounds=run.rounds,
         upload_bytes=tuple(run.upload_bytes[site] for site in run.nodes),
         trees_per_site=tuple(trees[site] for site in run.nodes),
-        site_classes={site: run.descriptions[site].classes for site in run.nodes},
+        site_classes={site: own.classes for site, own in described if not own.public},
         left_out=dict(run.left_out),
         notes=tuple(run.notes),
     )
@@ -74,6 +76,10 @@ class Coordinator:
             POLICIES
         ):
             run.note("Only the four policies select trees, so all trees are kept.")
+        if plan.privacy and plan.evaluate:
+            run.note("Sites send no evaluation in a private run.")
+        if "private" in plan.methods and len(plan.methods) > 1:
+            run.note("Sites spend epsilon twice: on private, and on their own forests.")
         forests: dict[str, Forest] = {}
         agreeing = run.rounds, run.upload_bytes
         for method in plan.methods:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from drf_flower.federation.coordinator import Coordinator
-from drf_flower.federation.messages import Ask
+from drf_flower.federation.messages import Ask, Release
 from drf_flower.federation.plan import Plan
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
@@ -59,7 +59,8 @@ def run_locally(
         ask: Ask = unpack(request, Ask)
         tasks = (functools.partial(_reply, node, sites[node], request, ask) for node in nodes)
         n_threads = min(count_threads(plan.n_jobs), len(nodes))
-        if not ask.schema or coordinator.run.total_rows * len(ask.schema.columns) < _THREADED_CELLS:
+        n_cells = coordinator.run.total_rows * len(ask.schema.columns) if ask.schema else 0
+        if n_cells < _THREADED_CELLS and not isinstance(ask.request, Release):
             n_threads = 1
         coordinator.receive(in_order(tasks, n_threads))
         after_round()

@@ -9,7 +9,7 @@ from drf_flower.federation.messages import Grow, Grown
 from drf_flower.federation.plan import PER_SITE_POLICIES, POLICIES
 from drf_flower.federation.run import Run, Talk
 from drf_flower.forest.compiled import Array
-from drf_flower.forest.model import Forest
+from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.scores import score_trees
 from drf_flower.forest.trees import Trees, require, within
 
@@ -25,6 +25,9 @@ def collect_trees(run: Run, request: Grow) -> Talk[tuple[Trees, dict[str, Grown]
         for scores in (reply.accuracy, reply.weighted_accuracy):
             valid = len(scores) == n_trees * request.score and within(scores, -1e250, 1)
             require(valid, "its scores are missing or out of range")
+        if asked := run.plan.privacy:
+            epsilon, delta = reply.guarantee or (np.inf, 1)
+            require(epsilon <= asked.epsilon and delta <= asked.delta, "its trees are not private")
 
     replies = yield from run.ask(request, Grown, check)
     parts = [replace(own.trees, sites=(site,) * len(own.trees)) for site, own in replies.items()]
@@ -53,6 +56,16 @@ def _select(run: Run, method: str, scores: Array, sizes: Sequence[int]) -> Array
     )
 
 
+def _guarantee(run: Run, replies: dict[str, Grown]) -> tuple[float | None, float | None]:
+    """The weakest among the sites. A site that only described its rows has shaped the model too."""
+    given = [own.guarantee for own in replies.values() if own.guarantee]
+    if len(given) == len(replies) and all(own.public for own in run.descriptions.values()):
+        return max(epsilon for epsilon, _ in given), max(delta for _, delta in given)
+    if given:
+        run.note("Not every site is private, so the model as a whole has no privacy guarantee.")
+    return None, None
+
+
 def merge(run: Run, methods: Sequence[str]) -> Talk[dict[str, Forest]]:
     plan, ranks = run.plan, bool(set(methods) & set(POLICIES))
     at_sites, weigh = ranks and run.validation is None, plan.combiner == "wv"
@@ -64,9 +77,15 @@ def merge(run: Run, methods: Sequence[str]) -> Talk[dict[str, Forest]]:
     else:
         accuracy = np.concatenate([own.accuracy for own in replies.values()])
         weighted = np.concatenate([own.weighted_accuracy for own in replies.values()])
-    forests = dict.fromkeys(methods, everything)
+    if at_sites and any(own.guarantee and not own.accuracy.any() for own in replies.values()):
+        run.note("diffprivlib's trees have no scores: pass validation=(X, y) to rank them.")
+    epsilon, delta = _guarantee(run, replies)
+    forests = {
+        method: replace(everything, federation=Federation(method, epsilon=epsilon, delta=delta))
+        for method in methods
+    }
     sizes = [len(own.trees) for own in replies.values()]
     for method in (method for method in methods if method in POLICIES):
         kept = _select(run, method, weighted if "_wa" in method else accuracy, sizes)
-        forests[method] = replace(everything, trees=trees.take(kept))
+        forests[method] = replace(forests[method], trees=trees.take(kept))
     return forests

@@ -9,6 +9,8 @@ from drf_flower.forest.growth import Growth
 from drf_flower.forest.model import Forest
 from drf_flower.forest.packet import Floats, Ints, Words
 from drf_flower.forest.trees import Trees
+from drf_flower.privacy.budget import Amount, Privacy
+from drf_flower.privacy.releases import Query
 from drf_flower.table.limits import MAX_ROWS, MAX_TREES
 from drf_flower.table.reading import Reading
 from drf_flower.table.schema import Column, Label, Schema, Task
@@ -125,6 +127,10 @@ class Histograms(Summed, frozen=True):
     advance: Advance | None = None
 
 
+class Release(Message, frozen=True):
+    query: Query
+
+
 class Finish(Message, frozen=True):
     """The final model. With `own`, the site evaluates it against the forest that `own` grows."""
 
@@ -132,7 +138,7 @@ class Finish(Message, frozen=True):
     own: Grow | None
 
 
-Request = Describe | Grow | SumLeaves | Calibrate | CountValues | Histograms | Finish
+Request = Describe | Grow | SumLeaves | Calibrate | CountValues | Histograms | Release | Finish
 
 
 class Ask(msgspec.Struct, frozen=True, eq=False):
@@ -140,10 +146,11 @@ class Ask(msgspec.Struct, frozen=True, eq=False):
     run: Name
     round: Count
     request: Request
-    schema: Schema | None = None  # once it is agreed
+    schema: Schema | None = None  # once it is agreed; in a private run, the public one at first
     seed: int = 0
     evaluating: bool = False  # the site keeps its test rows out of all training
     peers: dict[str, bytes] = {}  # public keys by site, if sums are to be masked
+    privacy: Privacy | None = None  # the guarantee that each method of the run is to have
 
 
 # Replies
@@ -160,16 +167,22 @@ class Description(Message, frozen=True):
     reading: Reading | None = None
     public_key: bytes = b""
     wants_masks: bool = False
+    public: bool = False  # this is a public schema, and tells nothing of the rows
 
 
 class Grown(Message, frozen=True):
     trees: Trees
     accuracy: Floats  # by tree, or empty
     weighted_accuracy: Floats
+    guarantee: tuple[Amount, Amount] | None = None  # ε and δ
 
 
 class Sums(Message, frozen=True):
     vectors: tuple[Words, ...]
+
+
+class Noisy(Message, frozen=True):
+    values: Floats
 
 
 class Evaluation(Message, frozen=True):
@@ -183,7 +196,7 @@ class Refusal(Message, frozen=True):
     reason: Annotated[str, msgspec.Meta(max_length=1000)]
 
 
-Reply = Description | Grown | Sums | Evaluation | Refusal
+Reply = Description | Grown | Sums | Noisy | Evaluation | Refusal
 
 
 class Answer(msgspec.Struct, frozen=True, eq=False):

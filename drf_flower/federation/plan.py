@@ -10,6 +10,8 @@ import numpy as np
 from drf_flower.forest.growth import Growth, check_count
 from drf_flower.forest.model import Combiner, parse_voting
 from drf_flower.forest.threads import count_threads
+from drf_flower.privacy.budget import Privacy
+from drf_flower.privacy.sketch import check_schema
 from drf_flower.table.limits import MAX_TREES
 from drf_flower.table.schema import Schema, Task
 
@@ -17,7 +19,7 @@ PER_SITE_POLICIES = ("rf_s_dts_a", "rf_s_dts_wa")
 GLOBAL_POLICIES = ("rf_s_dts_a_all", "rf_s_dts_wa_all")
 POLICIES = (*PER_SITE_POLICIES, *GLOBAL_POLICIES)
 MERGES = (*POLICIES, "all")
-METHODS = (*MERGES, "refit", "joint")
+METHODS = (*MERGES, "refit", "joint", "private")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,8 @@ class Plan:
     voting: str = "soft"
     validation: tuple[Any, Any] | None = None
     schema: Schema | None = None
+    epsilon: float | None = None
+    delta: float | None = None
     evaluate: bool = False
     secure_sums: bool = False  # sites that need them get them anyway
     min_sites: int = 1
@@ -66,10 +70,25 @@ class Plan:
             raise ValueError("voting is not a setting for regression")
         if self.validation is not None and len(self.validation) != 2:
             raise ValueError("validation must be a pair (X, y)")
+        if not isinstance(self.schema, Schema | None):
+            raise ValueError("schema must be a Schema, such as Schema.load(path) returns")
         if self.schema and bool(self.schema.classes) == (self.task == "regression"):
             raise ValueError("a schema lists classes for classification, and none for regression")
         for method in self.methods or ("",):
             self._check_method(method)
+        self._check_privacy()
+
+    def _check_privacy(self) -> None:
+        if self.privacy is None:
+            if "private" in self.methods or self.delta is not None:
+                raise ValueError("a private run needs epsilon")
+            return
+        for method in set(self.methods) - {*MERGES, "private"}:
+            raise ValueError(f"{method} has no differential privacy, so it does not take epsilon")
+        if self.task == "regression":
+            raise ValueError("differential privacy is for classification only")
+        if self.schema:
+            check_schema(self.schema)
 
     def _check_method(self, method: str) -> None:
         if method not in METHODS:
@@ -82,6 +101,10 @@ class Plan:
             raise ValueError(f'{method} works with voting="soft" only')
         if method == "joint" and self.growth.class_weight is not None:
             raise ValueError("joint does not take class_weight")
+
+    @property
+    def privacy(self) -> Privacy | None:
+        return None if self.epsilon is None else Privacy.of(self.epsilon, self.delta)
 
     @property
     def combiner(self) -> Combiner:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from drf_flower.table.schema import Schema
+
 SUMMING_METHODS = ("refit", "joint")
 GUARDED_FLOOR = 5
 LEAST_MASKED_SITES = 3
@@ -26,6 +28,8 @@ class SitePolicy:
     allow: Collection[str] = ()  # any of "refit" and "joint"
     plain_sums: bool = False  # answer those even without secure sums over three sites
     keep_columns: Collection[str] = ()  # never taken for identifiers
+    budget: tuple[float, float] | None = None  # ε and δ over all runs; only private requests then
+    schema: Schema | None = None  # public; private requests reach no column outside it
     secret: bytes | None = field(default=None, repr=False)  # None: made once and kept in `folder`
     folder: str | os.PathLike[str] | None = field(default_factory=default_folder)
 
@@ -36,6 +40,23 @@ class SitePolicy:
             raise ValueError(f"allow takes a list of {SUMMING_METHODS}, not {self.allow!r}")
         if self.secret is None and self.folder is None:
             raise ValueError("a policy needs a secret, or a folder to keep one in")
+        if not isinstance(self.schema, Schema | None):
+            raise ValueError("schema must be a Schema, such as Schema.load(path) returns")
+        if self.budget is not None:
+            self._check_budget()
+
+    def _check_budget(self) -> None:
+        from drf_flower.privacy.budget import Privacy
+        from drf_flower.privacy.sketch import check_schema
+
+        if not isinstance(self.budget, tuple | list) or len(self.budget) != 2:
+            raise ValueError(f"budget must be a pair (epsilon, delta), not {self.budget!r}")
+        Privacy.of(*self.budget)
+        if self.folder is None:
+            raise ValueError("a budget needs a folder for its ledger")
+        if self.schema is None:
+            raise ValueError("a budget needs a public schema: pass schema=")
+        check_schema(self.schema)
 
     @classmethod
     def guarded(cls, **changes: Any) -> Self:

@@ -3,9 +3,11 @@
 import secrets
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from drf_flower.federation.agreement import agree
 from drf_flower.federation.holding import log
@@ -25,7 +27,7 @@ from drf_flower.federation.plan import Plan
 from drf_flower.federation.policy import SUMMING_METHODS
 from drf_flower.forest.compiled import Array
 from drf_flower.forest.packet import Packet, pack, unpack
-from drf_flower.table.encoding import encode
+from drf_flower.table.encoding import encode, match_names
 from drf_flower.table.labels import encode_targets
 from drf_flower.table.limits import MAX_MESSAGE_BYTES, MAX_ROWS
 from drf_flower.table.schema import Schema, refuse_past, sorted_categories
@@ -58,6 +60,32 @@ def _open(packet: Packet | str, reply_type: type) -> tuple[str | None, Any]:
     if isinstance(reply, Refusal):
         return name, reply.reason
     return name, reply if isinstance(reply, reply_type) else "its reply is of the wrong kind"
+
+
+def _shared(described: dict[str, Description]) -> Schema | None:
+    """The public schema that all sites hold, if they do. Agreeing anew would reorder it."""
+    first, *others = described.values()
+    fields = attrgetter("public", "columns", "classes", "named")
+    if first.public and all(fields(own) == fields(first) for own in others):
+        return Schema(first.columns, first.classes, first.named)
+    return None
+
+
+def _with_bounds(schema: Schema, described: list[Description]) -> Schema:
+    """Where the schema has no bounds, the widest in the sites' public schemas."""
+    if not (public := [own for own in described if own.public]):
+        return schema
+    ends: list[list[float]] = [[] for _ in schema.columns]
+    for own in public:
+        names = [column.name for column in own.columns]
+        places = match_names(schema.names, names) if own.named and schema.named else None
+        for found, at in zip(ends, places or range(len(names)), strict=False):
+            found += () if at is None else own.columns[at].bounds or ()
+    columns = (
+        replace(column, bounds=(min(found), max(found))) if found and not column.bounds else column
+        for column, found in zip(schema.columns, ends, strict=True)
+    )
+    return replace(schema, columns=tuple(columns))
 
 
 class Run:
@@ -105,8 +133,10 @@ class Run:
     def _pack(self, request: Request, peers: dict[str, bytes] | None = None) -> Packet:
         self._exchanges += 1
         self.rounds += 1
-        schema = None if isinstance(request, Describe) else self.schema
-        settings = self.plan.seed, self.plan.evaluate, peers or {}
+        plan = self.plan
+        public = plan.schema if plan.privacy else None
+        schema = public if isinstance(request, Describe) else self.schema
+        settings = plan.seed, plan.evaluate, peers or {}, plan.privacy
         return pack(Ask(PROTOCOL, self._id, self._exchanges, request, schema, *settings))
 
     def begin(self) -> Talk[None]:
@@ -133,11 +163,12 @@ class Run:
         self._leave_out(failed)
         self._require_sites(plan.min_sites)
         described = {site: self.descriptions[site] for site in self.nodes}
-        self.schema, misfits, notes = agree(described, plan.task, plan.schema)
+        schema, misfits, notes = agree(described, plan.task, plan.schema or _shared(described))
         if misfits and self.strict:
             raise ValueError(" ".join(f"Site {site}: {why}." for site, why in misfits.items()))
         self._leave_out(misfits)
         self._require_sites(plan.min_sites)
+        self.schema = _with_bounds(schema, [described[site] for site in self.nodes])
         for note in notes:
             self.note(note)
         if plan.validation is not None:

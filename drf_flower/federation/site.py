@@ -29,12 +29,14 @@ from drf_flower.federation.messages import (
     Name,
     Refusal,
     Refused,
+    Release,
     Reply,
     SumLeaves,
     Summed,
     Sums,
 )
 from drf_flower.federation.policy import LEAST_MASKED_SITES, SUMMING_METHODS, SitePolicy
+from drf_flower.federation.private_site import OwnPrivacy, PrivateSite
 from drf_flower.federation.tally import tally
 from drf_flower.forest.bins import bin_rows
 from drf_flower.forest.compiled import Array
@@ -45,6 +47,7 @@ from drf_flower.forest.packet import Packet, pack, unpack
 from drf_flower.forest.scores import score_trees, with_vote_weights
 from drf_flower.forest.storage import save_forest
 from drf_flower.forest.trees import Trees
+from drf_flower.privacy.budget import NOTHING, Cost
 from drf_flower.table.reading import Reading
 
 
@@ -58,6 +61,7 @@ class RunState(msgspec.Struct):
     fingerprint: int | None = None
     frontier: Frontier | None = None
     evaluated: bool = False
+    spent: Cost = NOTHING
 
 
 class Site:
@@ -74,12 +78,14 @@ class Site:
         reading: Reading | None = None,
         out: str | os.PathLike[str] | None = None,
         n_jobs: int | None = -1,
+        own_privacy: OwnPrivacy | None = None,
     ) -> None:
         self.name: str = msgspec.convert(str(name), Name)
         self.policy, self.estimator, self.reading = policy, estimator, reading
         self.out, self.n_jobs = out, n_jobs
         self.state = RunState()
         self._table = X, y
+        self._private = PrivateSite(self.name, X, y, policy, own_privacy)
         self._encoded: Encoded | None = None
         self._joint_rows: tuple[object, Array, Array] | None = None
 
@@ -139,15 +145,24 @@ class Site:
 
     def answer(self, ask: Ask, packet: Packet) -> Reply:
         request = ask.request
+        if isinstance(request, Describe) and ask.run != self.state.run:
+            self.state = RunState(ask.run, evaluated=self.state.evaluated)
+        if isinstance(request, Finish):
+            return self.finish(ask, request)
+        if self._private.handles(ask) or isinstance(request, Release):
+            return self._answer_privately(ask)
         if isinstance(request, Describe):
-            if ask.run != self.state.run:
-                self.state = RunState(ask.run, evaluated=self.state.evaluated)
             return self.describe(request)
         if isinstance(request, Grow):
             return self.grow(ask, request)
-        if isinstance(request, Finish):
-            return self.finish(ask, request)
         return self._sum(ask, request, packet)
+
+    def _answer_privately(self, ask: Ask) -> Reply:
+        spending = self._private.spending(ask, self.state.spent)
+        try:
+            return self._private.answer(ask, spending)
+        finally:
+            self.state.spent = spending.spent
 
     def encoded(self, ask: Ask) -> Encoded:
         if ask.schema is None:
@@ -235,7 +250,7 @@ class Site:
         forest.check()
         if self.out is not None:
             save_forest(forest, self.out)
-        if request.own is None:
+        if request.own is None or self._private.handles(ask):
             return Evaluation()
         if self.state.evaluated and self.policy.screens:
             raise Refused("it evaluates once a run")

@@ -37,3 +37,9 @@ class JointForest(ForestStrategy):
     """Grows all trees together, as if the rows were pooled."""
 
     methods = "joint"
+
+
+class PrivateForest(ForestStrategy):
+    """Fits shared trees to noisy sums, with differential privacy at `epsilon` and `delta`."""
+
+    methods = "private"

@@ -120,3 +120,7 @@ class RefitForest(ForestStrategy):
 
 class JointForest(ForestStrategy):
     methods = "joint"
+
+
+class PrivateForest(ForestStrategy):
+    methods = "private"

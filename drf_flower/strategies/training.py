@@ -76,7 +76,8 @@ class Training:
         **settings: Any,
     ) -> None:
         least = min_fit_clients or settings.pop("min_sites", min(2, min_available_clients or 2))
-        defaults = {"evaluate": True, "secure_sums": True, "min_sites": least}
+        evaluate = settings.get("epsilon") is None
+        defaults = {"evaluate": evaluate, "secure_sums": True, "min_sites": least}
         self.plan = Plan.of(methods or self.methods, **defaults | settings)
         self.out, self.timeout = out, timeout
         self.rounds = training_rounds(self.plan)

@@ -1,0 +1,49 @@
+"""`private`: all sites answer the same queries, each with its full noise."""
+
+import math
+
+import numpy as np
+from msgspec.structs import replace
+
+from drf_flower.federation.messages import Noisy, Release
+from drf_flower.federation.plan import Plan
+from drf_flower.federation.run import Run, Talk
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.growth import Growth, derive_seed
+from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.trees import require, within
+from drf_flower.privacy import boosting
+from drf_flower.privacy.budget import SPENDABLE
+from drf_flower.privacy.releases import Query
+
+
+def rounds(plan: Plan) -> int:
+    return boosting.ROUNDS
+
+
+def _pooled(run: Run, query: Query) -> Talk[Array]:
+    shape = query.shape(run.schema)
+
+    def check(reply: Noisy) -> None:
+        fits = len(reply.values) == math.prod(shape) and within(reply.values, -(2.0**63), 2.0**63)
+        require(fits, "its sums have the wrong size, or are out of range")
+
+    replies = yield from run.ask(Release(query), Noisy, check)
+    return np.asarray(sum(reply.values for reply in replies.values())).reshape(shape)
+
+
+def train(run: Run) -> Talk[Forest]:
+    plan, privacy = run.plan, run.plan.privacy
+    assert privacy
+    if plan.methods == ("private",) and (plan.n_estimators, plan.growth) != (100, Growth()):
+        run.note("private chooses the number and shape of its trees, so those settings are unused.")
+    rng = np.random.default_rng(derive_seed("private", plan.seed))
+    queries = boosting.boost(run.schema, len(run.nodes), SPENDABLE * privacy.rho, rng)
+    query = next(queries)
+    try:
+        while True:
+            query = queries.send((yield from _pooled(run, query)))
+    except StopIteration as end:
+        forest: Forest = end.value
+    record = Federation("private", epsilon=privacy.epsilon, delta=privacy.delta)
+    return replace(forest, federation=record)

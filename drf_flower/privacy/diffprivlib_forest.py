@@ -1,0 +1,77 @@
+"""diffprivlib's private forest, put together from its trees.
+
+Its RandomForestClassifier deals rows to trees by position, and draws each tree's splits and its
+noise from one 31-bit seed, which the published splits give away. So we deal and draw for it.
+"""
+
+import secrets
+from typing import Any
+
+import numpy as np
+
+from drf_flower.forest.compiled import Array
+from drf_flower.forest.scores import Scores
+from drf_flower.forest.trees import Rows, Trees, breadth_first
+from drf_flower.privacy.budget import Cost
+from drf_flower.privacy.local_forest import Account
+from drf_flower.privacy.releases import MAX_NOISY_VALUES, Sample, secret_parts
+from drf_flower.privacy.sketch import bounds_of
+from drf_flower.table.schema import refuse_past
+
+_DEFAULT_DEPTH = 5  # diffprivlib's own
+
+
+class _SystemDraws(np.random.RandomState):
+    """The draws that diffprivlib's trees make, each straight from the operating system."""
+
+    random: Any = secrets.SystemRandom().random
+    uniform: Any = secrets.SystemRandom().uniform
+    randint: Any = secrets.SystemRandom().randrange
+
+
+def require_diffprivlib() -> Any:
+    try:
+        import diffprivlib
+    except ImportError as error:
+        raise ImportError(
+            'engine="diffprivlib" needs the extra `diffprivlib`, and scikit-learn below 1.9'
+        ) from error
+    return diffprivlib
+
+
+def _convert(tree: Any, highs: Array) -> Trees:
+    children = np.column_stack([tree.children_left, tree.children_right])
+    order, sizes = breadth_first(children, 1)
+    is_split = children[order, 0] >= 0
+    features, thresholds = tree.feature[order[is_split]], tree.threshold[order[is_split]]
+    # Missing values go left, where the lower bound that stood in for them went.
+    nodes = np.where(is_split, 2 * np.cumsum(is_split), -1 - tree.value[order, 0].argmax(axis=1))
+    clipped = np.where(thresholds < highs[features], thresholds, np.inf)
+    return Trees.of(sizes, nodes, features, clipped, Rows.empty(0))
+
+
+def grow_with_diffprivlib(
+    sample: Sample, epsilon: float, n_trees: int, depth: int | None, account: Account
+) -> tuple[Trees, Scores]:
+    """Leaves hold a noisy class and no count, so there are no scores and votes weigh the same."""
+    library, schema, depth = require_diffprivlib(), sample.schema, depth or _DEFAULT_DEPTH
+    n_values = n_trees * 2 ** min(depth, 40) * schema.width
+    refuse_past(MAX_NOISY_VALUES, n_values, "counts by leaf and class")
+    account.charge(Cost.pure(epsilon))
+    lows, highs = np.array([bounds_of(column) for column in schema.columns], float).T
+    values = np.where(np.isnan(sample.values), lows, sample.values).clip(lows, highs)
+    parts, trees = secret_parts(len(values), n_trees), []
+    for part in range(n_trees):
+        tree = library.models.DecisionTreeClassifier(
+            depth,
+            epsilon=epsilon,
+            bounds=(lows, highs),
+            classes=np.arange(schema.width),
+            random_state=_SystemDraws(),
+            accountant=library.BudgetAccountant(),
+        )
+        # Its input check would refuse a part with no rows, and so reveal it.
+        tree.fit(values[parts == part], sample.labels[parts == part], check_input=False)
+        trees.append(_convert(tree.tree_, highs))
+    unscored = np.zeros(n_trees)
+    return Trees.join(trees), Scores(unscored, unscored, np.ones((n_trees, schema.width)))

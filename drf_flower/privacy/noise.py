@@ -1,0 +1,66 @@
+"""Discrete noise and its accounting, both from OpenDP. The operating system seeds every draw."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from drf_flower.forest.compiled import Array
+
+_ROUND_UP = 1 + 1e-12  # so that floating-point error can only add noise
+
+
+@functools.cache
+def _opendp() -> Any:
+    try:
+        # opendp.prelude would import scikit-learn, and slow a site's every message.
+        import opendp.combinators
+        import opendp.domains
+        import opendp.measurements
+        import opendp.metrics
+        import opendp.mod
+    except ImportError as error:
+        raise ImportError("differential privacy needs OpenDP: install the extra `dp`") from error
+    opendp.mod.enable_features("contrib")
+    return opendp
+
+
+def _integers() -> Any:
+    domains = _opendp().domains
+    return domains.vector_domain(domains.atom_domain(T="i64"))
+
+
+def _gaussian(scale: float) -> Any:
+    dp = _opendp()
+    return dp.measurements.make_gaussian(_integers(), dp.metrics.l2_distance(T="f64"), scale=scale)
+
+
+def _apply(mechanism: Any, exact: Array) -> Array:
+    return np.array(mechanism(exact.astype(np.int64).ravel()), np.float64).reshape(exact.shape)
+
+
+def gaussian(exact: Array, sensitivity: float, rho: float) -> Array:
+    """ρ-zCDP, for integers that one row moves by at most `sensitivity` in L2."""
+    return _apply(_gaussian(_ROUND_UP * sensitivity / math.sqrt(2 * rho)), exact)
+
+
+def laplace(exact: Array, epsilon: float) -> Array:
+    """ε-DP, for integers that one row moves by at most 1 in L1."""
+    dp = _opendp()
+    metric = dp.metrics.l1_distance(T="i64")
+    return _apply(dp.measurements.make_laplace(_integers(), metric, _ROUND_UP / epsilon), exact)
+
+
+@functools.cache
+def rho_for(epsilon: float, delta: float) -> float:
+    """The largest ρ for which ρ-zCDP implies (ε, δ)-DP."""
+    dp = _opendp()
+
+    def mechanism(scale: float) -> Any:
+        approximate = dp.combinators.make_zCDP_to_approxDP(_gaussian(scale))
+        return dp.combinators.make_fix_delta(approximate, delta)
+
+    bounds = 0.5 / math.sqrt(epsilon + 1), 100 / min(epsilon, 1)
+    scale = dp.mod.binary_search_param(mechanism, 1.0, (epsilon, delta), bounds)
+    return float(_gaussian(scale).map(1.0))

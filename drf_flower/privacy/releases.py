@@ -1,0 +1,114 @@
+"""Noisy sums over the leaves of given trees. No other code of our private forests sees rows."""
+
+import math
+import secrets
+from collections.abc import Generator
+from typing import Annotated, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from drf_flower.forest.compiled import Array, kernel
+from drf_flower.forest.model import Forest
+from drf_flower.forest.trees import Trees, require, starts_of
+from drf_flower.privacy import noise
+from drf_flower.table.schema import Schema, refuse_past
+
+MAX_NOISY_VALUES = 10_000_000  # in one release; a few minutes of drawing
+UNIT = 1024  # the greatest length of a row's integer residual
+_CLIP = 0.1  # longer residuals are scaled to UNIT, and shorter ones in proportion
+
+
+class Query(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
+    """For each leaf: its rows, its rows of each class, or its residuals under `model`."""
+
+    trees: Trees
+    rho: Annotated[float, msgspec.Meta(ge=1e-15, le=1e9)]
+    by_class: bool = True
+    model: Trees | None = None  # log scores
+    bias: tuple[float, ...] = ()
+
+    def shape(self, schema: Schema) -> tuple[int, int]:
+        return len(self.trees.leaves.sizes), schema.width if self.by_class else 1
+
+    def check(self, schema: Schema) -> None:
+        """Raise ValueError unless `release` is safe. It looks at no row."""
+        self.trees.check(len(schema.columns), schema.width, shares=False)
+        refuse_past(MAX_NOISY_VALUES, math.prod(self.shape(schema)), "noisy values")
+        if self.model is not None:
+            require(self.by_class, "residuals are by class")
+            Forest(schema, self.model, "softmax", self.bias).check()
+
+
+Result = TypeVar("Result")
+Queries = Generator[Query, Array, Result]  # each is answered with a table of leaves × width
+
+
+class Sample(NamedTuple):
+    """A site's rows under a public schema, each with one of its classes."""
+
+    schema: Schema
+    values: Array
+    labels: Array
+
+
+def leaf_counts(trees: Trees) -> Array:
+    return np.asarray((trees.sizes.astype(np.int64) + 1) // 2)
+
+
+def secret_parts(n_rows: int, n_parts: int) -> Array:
+    """A part for each row by its own secret draw, so that no row can move another."""
+    return np.frombuffer(secrets.token_bytes(8 * n_rows), np.uint64) % np.uint64(n_parts)
+
+
+@kernel
+def _add_vectors(leaves: Array, vectors: Array, sums: Array) -> None:
+    for tree in range(len(leaves)):
+        for row in range(len(vectors)):
+            for column in range(vectors.shape[1]):
+                sums[leaves[tree, row], column] += vectors[row, column]
+
+
+def _residuals(model: Forest, values: Array, labels: Array) -> Array:
+    residuals = -model.outputs(values)
+    residuals[np.arange(len(labels)), labels] += 1
+    lengths = np.maximum(np.linalg.norm(residuals, axis=1, keepdims=True), _CLIP)
+    vectors = np.nan_to_num(UNIT * residuals / lengths).clip(-UNIT, UNIT).astype(np.int64)
+    # The bound is enforced on the integers, so it rests on no floating-point argument.
+    return np.asarray(vectors * (np.square(vectors).sum(axis=1, keepdims=True) <= UNIT**2))
+
+
+def exact_sums(sample: Sample, query: Query) -> tuple[Array, float]:
+    """The table before noise, and the most that one row can move it in L2."""
+    (schema, values, labels), trees = sample, query.trees
+    sums = np.zeros(query.shape(schema), np.int64)
+    model = query.model and Forest(schema, query.model, "softmax", query.bias)
+    leaf_numbers, width = np.cumsum(trees.nodes == 0) - 1, sums.shape[1]
+    for rows, reached in Forest(schema, trees, "mean").reached(values):
+        leaves = leaf_numbers[reached]
+        if model:
+            _add_vectors(leaves, _residuals(model, values[rows], labels[rows]), sums)
+        else:
+            np.add.at(sums.reshape(-1), leaves * width + labels[rows] * query.by_class, 1)
+    if not model:
+        return sums, math.sqrt(len(trees))
+    # All trees have the same total, and leaving it out halves a stump's noise variance. A row
+    # then adds L - 1 times its residual to one of a tree's L leaves, and -1 times to the others.
+    sizes = leaf_counts(trees)
+    totals = np.add.reduceat(sums, starts_of(sizes)[:-1])
+    centred = np.repeat(sizes, sizes)[:, None] * sums - np.repeat(totals, sizes, axis=0)
+    return centred, UNIT * math.sqrt(max(1, sizes @ (sizes - 1)))
+
+
+def release(sample: Sample, query: Query) -> Array:
+    """The answer to a checked query. It costs `query.rho`."""
+    return noise.gaussian(*exact_sums(sample, query), query.rho)
+
+
+def release_parts(sample: Sample, trees: Trees, epsilon: float, by_class: bool = True) -> Array:
+    """Counts for which each row goes to one tree only. They cost a pure `epsilon`."""
+    parts, tables = secret_parts(len(sample.labels), len(trees)), []
+    for tree in range(len(trees)):
+        own = Sample(sample.schema, sample.values[parts == tree], sample.labels[parts == tree])
+        tables.append(exact_sums(own, Query(trees.take([tree]), 1, by_class))[0])
+    return noise.laplace(np.concatenate(tables), epsilon)
