@@ -60,6 +60,7 @@ def flower_env(tmp_path):
         "HOME": str(home),
         "FLWR_HOME": str(home / ".flwr"),
         "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
+        "DRF_FLOWER_STATE": str(home / "site-state"),
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -70,14 +70,14 @@ def site(
     settings = SiteSettings(
         data=str(file),
         name=name,
-        out=out and str(out),
+        out=str(out) if out else None,
         allow=tuple(allow or ()),
         plain_sums=plain_sums,
         leaf_floor=leaf_floor,
         keep_column=tuple(keep_column or ()),
         epsilon=epsilon,
         delta=delta,
-        schema=schema and str(schema),
+        schema=str(schema) if schema else None,
     )
     # Read once: whatever happens to the file, every round sees the same rows.
     client, notes = settings.open(reading)

@@ -10,8 +10,8 @@ def disclosure(site: Site, task: Task) -> str:
     """Raises ValueError if the site could not answer a run of this task."""
     policy, own = site.policy, site.holding.describe(task)
     lines = [f"Site {site.name} has {len(site.holding.table):,} rows. The coordinator can get:"]
-    if budget := getattr(policy, "budget", None):
-        epsilon, delta = budget
+    if policy.budget:
+        epsilon, delta = policy.budget
         lines += [f"- its name, and noisy counts, up to ε = {epsilon:g} and δ = {delta:g} in all"]
     else:
         lines += [

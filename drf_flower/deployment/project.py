@@ -23,7 +23,7 @@ __all__ = ["client", "server"]
 
 def _render(name: str, **values: object) -> str:
     text = Path(__file__).with_name(f"{name}.jinja").read_text(encoding="utf-8")
-    return Template(text, keep_trailing_newline=True).render(values)
+    return str(Template(text, keep_trailing_newline=True).render(values))
 
 
 def write_project(folder: Path, host: str, port: int, superlink_port: int, sites: int) -> str:

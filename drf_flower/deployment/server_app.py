@@ -42,7 +42,7 @@ class RunSettings(msgspec.Struct, frozen=True, rename="kebab", forbid_unknown_fi
     out: str | None = None
 
 
-class _Strategy(ForestStrategy):
+class DeployedForest(ForestStrategy):
     """Remembers which nodes were there at the start, so that latecomers can be named."""
 
     invited: frozenset[int] = frozenset()
@@ -52,6 +52,10 @@ class _Strategy(ForestStrategy):
         self.invited |= {message.metadata.dst_node_id for message in messages}
         return messages
 
+    def aggregate_evaluate(self, *arguments: Any, **named: Any) -> None:
+        """Returns no metrics, of which Flower would print a page before our summary."""
+        super().aggregate_evaluate(*arguments, **named)
+
 
 def _existing(path: str) -> Path:
     if not (file := Path(path).resolve()).is_file():
@@ -59,7 +63,7 @@ def _existing(path: str) -> Path:
     return file
 
 
-def _strategy(settings: RunSettings, reading: Reading, model_file: Path) -> _Strategy:
+def _strategy(settings: RunSettings, reading: Reading, model_file: Path) -> DeployedForest:
     if settings.epsilon is not None and settings.method != "private":
         raise ValueError(f'epsilon has no effect on {settings.method}: set method="private"')
     chosen: dict[str, Any] = {
@@ -84,7 +88,7 @@ def _strategy(settings: RunSettings, reading: Reading, model_file: Path) -> _Str
         table = read_table(_existing(settings.validation), reading)
         chosen["validation"] = table.X, table.y
     given = {name: value for name, value in chosen.items() if value is not None}
-    return _Strategy(settings.method, out=model_file, **given)
+    return DeployedForest(settings.method, out=model_file, **given)
 
 
 def _summary(results: Results, record: Federation) -> str:
@@ -100,17 +104,21 @@ def _summary(results: Results, record: Federation) -> str:
 
 def coordinate(grid: Grid, context: Context) -> None:
     settings, reading = parse_config(context.run_config, RunSettings)
-    out = Path(settings.out or f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}").resolve()
+    out = Path(settings.out or f"runs/{time.strftime('%Y-%m-%d-%H%M')}-{context.run_id}").resolve()
     strategy = _strategy(settings, reading, out / "model.drf")
     out.mkdir(parents=True, exist_ok=True)  # fails now, and not after the sites have answered
     print(f"Waiting up to {settings.timeout:g} s for {settings.sites} sites.", flush=True)
     strategy.start(grid)
 
-    forest, evaluations = strategy.forests[settings.method], strategy.evaluations
+    forest = strategy.forests[settings.method]
+    evaluations: dict[str, Any] = strategy.evaluations
     record = forest.federation or Federation(settings.method)
     for node in sorted(set(grid.get_node_ids()) - strategy.invited):
         record.left_out[f"at node {node}"] = "it connected after the run began"
     untested = [site for site in record.sites if evaluations and site not in evaluations]
+    notes = [f"The scores leave out site {site}, which gave none." for site in untested]
+    if settings.validation and reading.labels != (forest.schema.reading or reading).labels:
+        notes += ["The sites map labels otherwise than `label` does for the validation file."]
     results = Results(
         title=f"A forest from {len(record.sites)} sites",
         methods={
@@ -120,7 +128,7 @@ def coordinate(grid: Grid, context: Context) -> None:
         },
         classes=forest.schema.classes,
         importances=dict(zip(forest.schema.names, forest.feature_importances(), strict=True)),
-        notes=[f"The scores leave out site {site}, which gave none." for site in untested],
+        notes=notes,
         settings={key: value for key, value in context.run_config.items() if value != ""},
     )
     results.write(out)

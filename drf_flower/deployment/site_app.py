@@ -65,8 +65,8 @@ class SiteSettings(msgspec.Struct, frozen=True, rename="kebab", forbid_unknown_f
         """The client, and the reader's notes on the file."""
         if not reading.target:
             raise ValueError("no target column is given")
-        if self.out and Path(self.out).exists() and Path(self.out).suffix != ".drf":
-            raise ValueError(f"--out would replace {self.out}: give a file ending in .drf")
+        if self.out and Path(self.out).resolve() == Path(self.data).resolve():
+            raise ValueError(f"--out would replace the rows in {self.data}")
         policy, table = self.policy(), read_table(self.data, reading)
         client = ForestClient(
             table.X,

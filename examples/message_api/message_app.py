@@ -7,7 +7,8 @@ from flwr.serverapp import ServerApp
 from drf_flower.client import ForestClient
 from drf_flower.strategies.message import PerClientWeightedAccuracy
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 # The action "forest" leaves the app's other train and evaluate functions as they are.
