@@ -61,7 +61,7 @@ def _outputs(split: Split, forest: Forest, X: Any) -> Array:
 def score(split: Split, forest: Forest, rows: Pair, rival: Forest | None = None) -> Tally:
     """Counts over the split's classes. A row of a class that the forest never met is wrong."""
     X, y = rows
-    other = rival and _outputs(split, rival, X)
+    other = _outputs(split, rival, X) if rival else None
     return tally(_outputs(split, forest, X), encode_targets(split.classes, y), rival=other)
 
 

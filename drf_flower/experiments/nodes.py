@@ -13,6 +13,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from msgspec.structs import replace
 
+import drf_flower.report.page  # noqa: F401 (matplotlib loads while Ray is starting, not after)
 from drf_flower.experiments.comparison import write
 from drf_flower.experiments.node import SEAT, TARGET
 from drf_flower.experiments.settings import Settings
@@ -75,7 +76,9 @@ class Nodes:
             self._seats = {}
             for node, (site, (X, y)) in zip(self._ids, sites.items(), strict=False):
                 file = Path(folder, f"{node}.feather")
-                X.assign(**{TARGET: y}).reset_index(drop=True).to_feather(file)
+                X.assign(**{TARGET: y}).reset_index(drop=True).to_feather(
+                    file, compression="uncompressed"
+                )
                 self._seats[node] = ConfigRecord({"site": site, "file": str(file)})
             strategy.start(cast(Grid, self))
         return strategy.forests
@@ -100,8 +103,8 @@ def server_app(experiment: Callable[[Settings, Nodes], Outcome]) -> ServerApp:
         )
         if model and settings.data:  # so that prediction reads a file as training did
             model = replace(model, schema=replace(model.schema, reading=settings.table.reading))
-        paths = write(results, model, settings.out)
-        lines = ["", results.title, "", results.table(), "", *results.notes, "", *map(str, paths)]
-        print("\n".join(lines), flush=True)
+        files = [f"Read  {settings.data}"] if settings.data else []
+        files += [f"Wrote {path}" for path in write(results, model, settings.out)]
+        print("\n".join(["", results.title, "", results.table(), "", *results.notes, "", *files]))
 
     return app

@@ -99,7 +99,7 @@ class Settings(msgspec.Struct, frozen=True, dict=True, rename="kebab", forbid_un
 
     @property
     def source(self) -> str:
-        return self.data or "scikit-learn's digits"
+        return Path(self.data).name or "scikit-learn's digits"
 
     @cached_property
     def table(self) -> Table:

@@ -1,0 +1,123 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from msgspec.structs import replace
+from sklearn.datasets import load_diabetes, load_wine
+from sklearn.metrics import accuracy_score, r2_score
+
+from drf_flower import RandomForestClassifier, load
+from drf_flower.experiments.comparison import best, compare, fit_alone, score, site_forests, write
+from drf_flower.experiments.split import PARTITIONS, Split, pool, sites_by_column
+from drf_flower.federation.local import make_sites, run_locally
+from drf_flower.federation.plan import Plan
+
+
+@pytest.fixture(scope="module")
+def wine():
+    X, y = load_wine(return_X_y=True, as_frame=True)
+    return X.assign(row=X.index, shelf=np.resize(["top", "low", None], len(X))), y
+
+
+def dealt(table, name, n_sites=4, feature="alcohol", task="classification"):
+    return Split.of_partition(table, name, n_sites, task, 0, feature=feature)
+
+
+def trained(split, methods):
+    plan = Plan.of(methods, 0, task=split.task, validation=split.validation, n_estimators=5)
+    return run_locally(make_sites(split.train, None, 1), plan).forests, plan
+
+
+def sizes(sites):
+    return [len(y) for _, y in sites.values()]
+
+
+@pytest.mark.parametrize("name", PARTITIONS)
+def test_every_row_has_one_role_and_the_same_under_every_partition(wine, name):
+    split, central = dealt(wine, name), dealt(wine, "uniform", 1)
+    X, y = pool([split.all_train, split.validation, split.all_test])
+    assert sorted(X.row) == list(range(len(wine[1])))
+    assert y.tolist() == wine[1][X.row].tolist()
+    assert set(split.all_test[0].row) == set(central.all_test[0].row)
+    assert set(split.validation[0].row) == set(central.validation[0].row)
+
+
+def test_sized_has_the_sizes_of_by_feature_but_not_its_slices(wine):
+    by_feature, sized = dealt(wine, "by_feature"), dealt(wine, "sized")
+    assert sizes(sized.train) == sizes(by_feature.train)
+    assert by_feature.test["0"][0].alcohol.max() < by_feature.train["1"][0].alcohol.min()
+    assert sized.train["0"][0].alcohol.max() > sized.train["3"][0].alcohol.min()
+
+
+def test_sites_are_named_by_their_value(wine):
+    assert list(dealt(wine, "by_feature", feature="Shelf").train) == ["low", "top", "(missing)"]
+    split = Split.of_sites(sites_by_column(*wine, "shelf"), "classification", 0)
+    assert "shelf" not in split.validation[0]
+    assert all(set(y) == {0, 1, 2} for _, y in split.test.values())
+
+
+def test_bad_splits_name_their_cause(wine):
+    for message, arguments in {
+        "must be one of": (wine, "random"),
+        "need a feature": (wine, "sized", 4, ""),
+        "no column 'colour'": (wine, "by_feature", 4, "colour"),
+        "too few rows": ((wine[0][:3], wine[1][:3]), "uniform"),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            dealt(*arguments)
+
+
+def test_pooling_matches_columns_by_name():
+    one, other = pd.DataFrame({"Age": [1], "b": [2]}), pd.DataFrame({"b": [4], "age": [3]})
+    X, _ = pool([(one, pd.Series([0])), (other, pd.Series([1]))])
+    assert X.to_numpy().tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_class_that_a_forest_never_met_counts_as_wrong(wine):
+    split = dealt(wine, "uniform")
+    (X, y), (X_test, y_test) = split.all_train, split.all_test
+    model = RandomForestClassifier(5, random_state=0).fit(X[y > 0], y[y > 0])
+    counts = score(split, model.forest_, split.all_test)
+    assert counts.class_correct[0] == 0 < counts.class_rows[0]
+    assert counts.correct == (model.predict(X_test) == y_test).sum()
+
+
+def test_the_choice_follows_validation_rows_and_never_test_rows(wine):
+    split, plan = dealt(wine, "uniform"), Plan.of("all", 0, n_estimators=5)
+    X, y = split.all_train
+    forests = {"true": fit_alone((X, y), plan), "shifted": fit_alone((X, (y + 1) % 3), plan)}
+    misled = replace(split, validation=(split.validation[0], (split.validation[1] + 1) % 3))
+    assert best(split, forests) == "true"
+    assert compare(misled, forests, plan, title="").chosen == "shifted"
+
+
+def test_baselines_and_gains_come_from_the_sites_own_trees(wine):
+    split = dealt(wine, "by_feature")
+    forests, plan = trained(split, ["all"])
+    own = site_forests(forests["all"])
+    methods = compare(split, forests, plan, title="", own=own).methods
+    each = [score(split, forest, split.all_test).correct for forest in own.values()]
+    mean = np.mean(each) / len(split.all_test[1])
+    assert methods["mean_site"].summary()["accuracy"] == pytest.approx(mean)
+    assert methods["pooled"].summary()["accuracy"] > mean
+    assert list(methods["all"].evaluations) == list(split.train)
+    for site in methods["all"].evaluations.values():
+        assert site.federated.gain[0] == site.federated.correct - site.own.correct
+
+
+@pytest.mark.parametrize(
+    ("loader", "task", "key", "metric"),
+    [
+        (load_wine, "classification", "accuracy", accuracy_score),
+        (load_diabetes, "regression", "r2", r2_score),
+    ],
+)
+def test_the_saved_model_earns_the_reported_score(tmp_path, loader, task, key, metric):
+    split = dealt(loader(return_X_y=True, as_frame=True), "dirichlet", task=task)
+    forests, plan = trained(split, ["rf_s_dts_a_all", "refit"])
+    results = compare(split, forests, plan, title="")
+    _, document, model = write(results, forests[results.chosen], tmp_path)
+    reported = json.loads(document.read_text())["methods"][results.chosen][key]
+    X, y = split.all_test
+    assert reported == pytest.approx(metric(y, load(model).predict(X)))
