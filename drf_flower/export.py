@@ -1,6 +1,6 @@
 """A forest as an ONNX graph. docs/commands.md gives its inputs and outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -98,7 +98,7 @@ def _inputs(graph: _Graph, schema: Schema) -> str:
     encoded = []
     for column, value in zip(schema.columns, given, strict=True):
         if column.kind == "category":
-            codes = column.codes or {"": np.nan}  # the operator needs a key
+            codes: Mapping[str, float] = column.codes or {"": np.nan}  # the operator needs a key
             value = graph.add(
                 "LabelEncoder",
                 value,

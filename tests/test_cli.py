@@ -60,6 +60,7 @@ def results(folder="out"):
     return json.loads(Path(folder, "results.json").read_text())
 
 
+@pytest.mark.slow
 def test_help_and_predict_load_only_what_they_need(run, files):
     run("simulate", *files, "--target", "ill", "--method", "all", *QUICK, "--out", "out")
     script = (
@@ -108,6 +109,7 @@ def test_a_rehearsal_repeats_and_keeps_no_state(run, files):
     assert methods["joint"]["bytes_sent"] and methods["joint"]["accuracy"] > 0.8
     assert methods["joint"]["test_rows"] == sum(s["test_rows"] for s in results()["sites"].values())
     assert re.search(r"\nb +\d+ +\d+ +no, yes\n", printed.out) and "Warning" not in printed.err
+    assert "Trees kept per site" in Path("out/report.html").read_text()
     assert "patient_id" not in load("out/model.drf").feature_names_in_
 
 
@@ -177,6 +179,21 @@ def test_predict_keeps_formulas_as_text_and_takes_arrays_by_position(run):
     assert header == ["prediction", *(f"p_{label}" for label in sorted(labels))]
 
 
+def test_predict_copies_columns_as_they_are_written(run, monkeypatch):
+    RandomForestClassifier(1).fit(pd.DataFrame({"dose": [1, 2]}), [4, 4]).save("model.drf")
+    Path("new.csv").write_text('id,dose\n007,1.50\n\n1.10,-2\nNA,\n"=A1,B1",3\n')
+    monkeypatch.setattr(prediction, "_OUTPUT_CELLS", 3)
+    printed = run("predict", "model.drf", "new.csv", "--copy", "id", "--copy", "dose")
+    assert [row[:3] for row in csv.reader(io.StringIO(printed.out))] == [
+        ["id", "dose", "prediction"],
+        ["007", "1.50", "4"],
+        ["1.10", "-2", "4"],
+        ["NA", "", "4"],
+        ["'=A1,B1", "3", "4"],
+    ]
+    assert printed.err == "Rows with no value to predict from: 1.\n"
+
+
 def test_predict_takes_true_and_false_where_training_had_booleans(run):
     X = pd.DataFrame({"smokes": [True, False] * 10})
     RandomForestClassifier(3, bootstrap=False).fit(X, X.smokes * 7).save("model.drf")
@@ -192,6 +209,8 @@ def test_private_training_from_a_drafted_schema(run, files):
     again = run("schema", "a.csv", "--target", "ill", "--out", "schema.json", code=1)
     assert "may hold your edits" in again.err
     options = ("--target", "ill", "--missing", "age=0", "--epsilon", 2, "--schema", "schema.json")
+    renamed = ("--label", "no=0", "--label", "yes=1", "--out", "out")
+    assert "files have 0, 1" in run("simulate", *files[1:], *options, *renamed, code=1).err
     run("simulate", *files[1:], *options, "--out", "out")
     model = load("out/model.drf")
     assert (model.federation_.method, model.federation_.epsilon) == ("private", 2)
@@ -212,7 +231,7 @@ def test_private_training_from_a_drafted_schema(run, files):
         ("simulate a.csv text.csv --target ill", "a number in a but a category in text"),
         ("simulate a.csv --target ill --method best", "must be one of"),
         ("simulate a.csv --target ill --method private", "needs --epsilon and --schema"),
-        ("simulate a.csv --target ill --method joint --epsilon 1", "only --method private"),
+        ("simulate a.csv --target ill --method joint --epsilon 1", "only with --method private"),
         ("simulate a.csv --target ill --method joint --method private", "runs alone"),
         ("simulate a.csv --target ill --alpha 1", "goes with --partition dirichlet"),
         ("simulate a.csv --target ill --partition sized", "needs --feature"),

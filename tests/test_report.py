@@ -150,6 +150,7 @@ def test_users_names_stay_text(tmp_path):
     assert "\x1b" not in results.table()
 
 
+@pytest.mark.slow
 def test_a_large_run_stays_small(tmp_path):
     site = evaluation(600, 500, 400, n_classes=300)
     results = Results(

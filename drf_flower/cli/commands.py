@@ -142,7 +142,14 @@ def simulate(
 
 
 @reads_files(without=("target", "drop", "labels", "categories"))
-def predict(model: Model, file: File, reading: Reading) -> None:
+def predict(
+    model: Model,
+    file: File,
+    reading: Reading,
+    copy: Annotated[
+        list[str] | None, Option(metavar="COL", help="Put a column, such as an id, in front.")
+    ] = None,
+) -> None:
     """Predict each row of a file, as CSV on standard output.
 
     The file is read with the options that the model was trained with, and any that are given.
@@ -150,7 +157,7 @@ def predict(model: Model, file: File, reading: Reading) -> None:
     from drf_flower.cli.prediction import write_predictions
     from drf_flower.forest.storage import load_forest
 
-    _tell(write_predictions(load_forest(model), file, reading, sys.stdout.buffer))
+    _tell(write_predictions(load_forest(model), file, reading, copy or (), sys.stdout.buffer))
     sys.stdout.buffer.flush()
 
 

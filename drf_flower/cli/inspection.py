@@ -14,6 +14,7 @@ from drf_flower.report import figures
 from drf_flower.report.wording import cell, some
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import Table
+from drf_flower.table.reading import Reading
 from drf_flower.table.schema import Column, Schema, Task
 
 
@@ -72,4 +73,7 @@ def _as_text(found: dict[str, Any]) -> str:
 def draft_schema(name: str, table: Table, task: Task, policy: SitePolicy) -> Schema:
     """The schema of a public table, without its identifiers."""
     withheld = Holding(name, table.X, table.y, policy).describe(task).withheld
-    return Schema.infer(table.X.drop(columns=list(withheld)), table.y, task)
+    schema = Schema.infer(table.X.drop(columns=list(withheld)), table.y, task)
+    # What cells mean carries over to prediction. How this one file was saved does not.
+    reading = Reading(missing=table.reading.missing, numbers=table.reading.numbers)
+    return msgspec.structs.replace(schema, reading=reading if reading != Reading() else None)

@@ -1,7 +1,5 @@
 """A raw file through a model and out as CSV, one block of rows at a time."""
 
-import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,6 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 from msgspec.structs import asdict, replace
 
@@ -22,41 +21,54 @@ from drf_flower.table.reading import Reading
 from drf_flower.table.schema import Kind, Schema, as_text
 
 _OUTPUT_CELLS = 2**21  # at once, however many classes there are
-_FORMULA = re.compile(r"(?![-+]?\d*\.?\d+([eE][-+]?\d+)?\Z)(\s*[-=+@]|[\t\r])")
+_FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"^[-+]?\d*[.,]?\d+([eE][-+]?\d+)?$"
+_NEEDS_QUOTES = re.compile('[",;\t\r\n]')  # spreadsheets may split at semicolons and tabs too
 
 
-def as_cell(text: str) -> str:
-    """Spreadsheets show a cell that starts with an apostrophe, and do not run it."""
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def write_predictions(forest: Forest, path: Path, given: Reading, out: BinaryIO) -> list[str]:
+def write_predictions(
+    forest: Forest, path: Path, given: Reading, copy: Sequence[str], out: BinaryIO
+) -> list[str]:
     """Returns notes on what was skipped, assumed or unknown."""
-    schema, unseen = forest.schema, Counter[str]()
+    schema, counts = forest.schema, Counter[str]()
     reading = _as_in_training(schema, given)
-    blocks = read_blocks(path, reading, _kinds(schema, path, reading))
-    labels = [as_cell(as_text(label)) for label in schema.classes]
-    header = ["prediction", *(f"p_{as_text(label)}" for label in schema.classes)]
+    blocks = read_blocks(path, reading, _kinds(schema, path, reading), copy)
+    classes = list(map(as_text, schema.classes))
+    header, labels = [*copy, "prediction", *(f"p_{name}" for name in classes)], _inert(classes)
     # pyarrow quotes all text or none.
-    quoting = "needed" if re.search('[",;\t\r\n]', "".join(labels)) else "none"
+    quoting = "needed" if copy or _NEEDS_QUOTES.search("".join(classes)) else "none"
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
     step = max(1, _OUTPUT_CELLS // schema.width)
     for at, block in enumerate(_read_ahead(blocks)):
-        values = encode(schema, block.X)
-        for place, column in enumerate(schema.columns):
-            if column.kind == "category":
-                unknown = np.isnan(values[:, place]) & block.X.iloc[:, place].notna()
-                unseen[column.name] += unknown.sum()
+        values, copied = encode(schema, block.X), list(map(_inert, block.copied))
+        counts.update(_unknown(schema, block, np.isnan(values)))
         if at == 0:  # not before, so that a file that cannot be read leaves no output
-            out.write(_line(header))
-        for first in range(0, len(values), step):
-            outputs = forest.outputs(values[first : first + step], n_jobs=-1)
-            pyarrow.csv.write_csv(pa.table(_columns(outputs, labels), header), out, options)
-    return block.notes + [
-        f"Cells of {name!r} taken as missing, as the model does not know their value: {count:,}."
-        for name, count in unseen.items()
-        if count
-    ]
+            out.write(",".join(map(_quoted, _inert(header).to_pylist())).encode() + b"\n")
+        for rows in (slice(first, first + step) for first in range(0, len(values), step)):
+            outputs = forest.outputs(values[rows], n_jobs=-1)
+            found = [labels.take(outputs.argmax(axis=1)), *outputs.T] if classes else [outputs]
+            table = pa.table([*(column[rows] for column in copied), *found], header)
+            pyarrow.csv.write_csv(table, out, options)
+    return block.notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+
+
+def _inert(texts: Any) -> Any:
+    """Spreadsheets show a cell that starts with an apostrophe, and do not run it."""
+    cells = pa.array(texts, pa.string()) if isinstance(texts, list) else texts
+    runs = pc.and_not(*(pc.match_substring_regex(cells, form) for form in (_FORMULA, _NUMBER)))
+    return pc.if_else(runs, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"' if _NEEDS_QUOTES.search(name) else name
+
+
+def _unknown(schema: Schema, block: Table, missing: Array) -> dict[str, int]:
+    counts = {"Rows with no value to predict from": int(missing.all(axis=1).sum())}
+    for at, column in enumerate(schema.columns):
+        if column.kind == "category":
+            what = f"Cells of {column.name!r} taken as missing, as the model does not know them"
+            counts[what] = int((missing[:, at] & block.X.iloc[:, at].notna()).sum())
+    return counts
 
 
 def _as_in_training(schema: Schema, given: Reading) -> Reading:
@@ -89,17 +101,3 @@ def _read_ahead(blocks: Iterator[Table]) -> Iterator[Table]:
         while (block := coming.result()) is not None:
             coming = reader.submit(next, blocks, None)
             yield block
-
-
-def _line(cells: Sequence[str]) -> bytes:
-    line = io.StringIO()
-    # A spreadsheet that splits at semicolons must not find a formula inside a class name.
-    quoting: Any = csv.QUOTE_ALL if re.search("[;\t\r]", "".join(cells)) else csv.QUOTE_MINIMAL
-    csv.writer(line, lineterminator="\n", quoting=quoting).writerow(cells)
-    return line.getvalue().encode()
-
-
-def _columns(outputs: Array, labels: list[str]) -> list[Any]:
-    if not labels:
-        return [outputs]
-    return [pa.array(labels).take(outputs.argmax(axis=1)), *np.ascontiguousarray(outputs.T)]

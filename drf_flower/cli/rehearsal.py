@@ -24,7 +24,7 @@ from drf_flower.report.results import Results
 from drf_flower.report.wording import cell, some
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import read_table
-from drf_flower.table.labels import sorted_classes
+from drf_flower.table.labels import positions, sorted_classes
 from drf_flower.table.reading import Reading, fold
 from drf_flower.table.schema import Label, Schema, Task, as_text, refuse_past, sorted_categories
 
@@ -52,7 +52,7 @@ def choose_methods(
     wants_privacy = epsilon is not None or delta is not None
     methods = named or (["private"] if wants_privacy else [*POLICIES, *SUMMING_METHODS])
     if wants_privacy and "private" not in methods:
-        raise ValueError("--epsilon and --delta protect only --method private")
+        raise ValueError("--epsilon and --delta go only with --method private")
     if "private" in methods and len(set(methods)) > 1:
         raise ValueError("--method private runs alone, so that the saved model is the private one")
     if "private" in methods and (epsilon is None or schema is None):
@@ -180,7 +180,7 @@ def rehearse(
     split = sources.split
     shown = {**sources.settings, "task": split.task, "seed": seed, **settings}
     if "schema" in settings:
-        settings = {**settings, "schema": Schema.load(settings["schema"])}
+        settings = {**settings, "schema": _public_schema(settings["schema"], sources)}
     plan = Plan.of(methods, seed, task=split.task, validation=split.validation, **settings)
     out.mkdir(parents=True, exist_ok=True)
     _announce(sources)
@@ -210,6 +210,17 @@ def rehearse(
     print(f"{results.table()}\n\nThe model is {chosen}", end="")
     print(", the best on the validation rows." if len(forests) > 1 else ".")
     print(*(f"Wrote {path}" for path in paths), sep="\n")
+
+
+def _public_schema(path: Path, sources: Sources) -> Schema:
+    schema, classes = Schema.load(path), sources.split.classes
+    if schema.classes and classes and (positions(schema.classes, classes) < 0).all():
+        raise ValueError(
+            f"{path} has the classes {some(schema.classes)}, but the files have {some(classes)}: "
+            "edit it, or map labels with --label"
+        )
+    # Private sites tell nothing of how they read their files, and predict must know.
+    return replace(schema, reading=sources.reading)
 
 
 def _on_columns_of(forest: Forest, split: Split) -> Split:

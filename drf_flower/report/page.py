@@ -50,6 +50,7 @@ def render(results: Results) -> str:
         verdicts=verdicts,
         verdict_counts=Counter(verdicts.values()),
         reach=max(bounds, default=0) or 1,
+        kept=_trees_kept(results),
         detail=_class_detail(method, results.classes),
         features=heapq.nlargest(_TOP_FEATURES, results.importances.items(), key=lambda f: f[1]),
     )
@@ -74,6 +75,20 @@ def _chart(results: Results, key: str) -> Bars | None:
         results.chosen,
         "Black lines are 95% intervals.",
     )
+
+
+def _trees_kept(results: Results) -> Table | None:
+    """Where the methods that keep the sites' trees differ, if there are several."""
+    kept = {
+        name: dict(zip(record.sites, record.trees_per_site, strict=True))
+        for name, method in results.methods.items()
+        if (record := method.training) and any(record.trees_per_site)
+    }
+    if len(kept) < 2:
+        return None
+    sites = dict.fromkeys(site for counts in kept.values() for site in counts)
+    rows = [[site, *(counts.get(site) for counts in kept.values())] for site in sites]
+    return Table("Trees kept per site", ["Site", *kept], rows)
 
 
 def _class_detail(method: Method, classes: Sequence[Any]) -> dict[str, Any] | None:

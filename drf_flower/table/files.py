@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,13 +28,14 @@ class Table(msgspec.Struct, frozen=True):
     y: pd.Series | None
     notes: list[str]  # what was skipped or assumed, from the start of the file
     reading: Reading  # the options, with what the file settled
+    copied: list[pa.ChunkedArray] = []  # columns that were asked for as plain text
 
 
 def read_table(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> Table:
     """Reads a whole file. Rows with no label are left out."""
     with _naming(path):
         reader = _Reader(Path(path), reading, None)
-        frames = list(reader.frames())
+        frames = [frame for frame, _ in reader.frames()]
         for column in reader.columns:
             if column.kind == "category" and len(frames) > 1:
                 names = sorted(set().union(*(f[column.name].cat.categories for f in frames)))
@@ -47,14 +48,19 @@ def read_blocks(
     path: str | os.PathLike[str],
     reading: Reading = _DEFAULTS,
     kinds: Mapping[str, Kind] | None = None,
+    copy: Sequence[str] = (),
 ) -> Iterator[Table]:
     """Reads a file in bounded memory, as blocks whose columns have the same kinds.
 
     With `kinds`, for prediction, blocks hold just those columns, every row, and no labels.
+    `copy` then names columns to pass on as they are written.
     """
     with _naming(path):
         reader = _Reader(Path(path), reading, kinds)
-        yield from map(reader.table, reader.frames())
+        copied = [reader.find(name, "--copy names")[0] for name in copy]
+        for frame, block in reader.frames(as_text=copied):
+            texts = [block.columns[index].cast(pa.string()) for index in copied]
+            yield msgspec.structs.replace(reader.table(frame), copied=texts)
 
 
 def column_names(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> list[str]:
@@ -87,22 +93,22 @@ class _Reader:
         self.counts: Counter[str] = Counter()
         self.styles: dict[Kind, str | None] = {"number": reading.decimal, "date": reading.dates}
         self.target: _Column | None = None
+        self.places: dict[str, list[int]] = {}
+        for index, name in enumerate(self.source.names):
+            self.places.setdefault(fold(name), []).append(index)
         self.columns = self._choose_columns(kinds)
         self._settle()
 
+    def find(self, name: str, need: str) -> list[int]:
+        if fold(name) not in self.places:
+            names = self.source.names
+            close = difflib.get_close_matches(name, names, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {str(names)[:200]}"
+            raise ValueError(f"there is no column {name!r}, which {need}; {hint}")
+        return self.places[fold(name)]
+
     def _choose_columns(self, kinds: Mapping[str, Kind] | None) -> list[_Column]:
         reading, names = self.reading, self.source.names
-        places: dict[str, list[int]] = {}
-        for index, name in enumerate(names):
-            places.setdefault(fold(name), []).append(index)
-
-        def find(name: str, need: str) -> list[int]:
-            if fold(name) not in places:
-                close = difflib.get_close_matches(name, names, 1)
-                hint = f"did you mean {close[0]!r}?" if close else f"it has {str(names)[:200]}"
-                raise ValueError(f"there is no column {name!r}, which {need}; {hint}")
-            return places[fold(name)]
-
         numbers, categories = set(map(fold, reading.numbers)), set(map(fold, reading.categories))
         wanted: dict[str, Kind | None] = dict(kinds or {})
         if kinds is None:
@@ -114,7 +120,7 @@ class _Reader:
                 "--number": reading.numbers,
             }.items():
                 for name in given:
-                    find(name, f"{option} names")
+                    self.find(name, f"{option} names")
             if both := numbers & categories:
                 raise ValueError(f"--number and --category both name {min(both)!r}")
             dropped = {"", *map(fold, reading.drop)}
@@ -123,11 +129,11 @@ class _Reader:
             forced: dict[str, Kind] = dict.fromkeys(numbers, "number")
             forced.update(dict.fromkeys(categories, "category"))
             wanted = {name: forced.get(fold(name)) for name in names if fold(name) not in dropped}
-            self.counts["Columns left out for having no name"] = len(places.get("", []))
+            self.counts["Columns left out for having no name"] = len(self.places.get("", []))
 
         columns = []
         for name, kind in wanted.items():
-            key, (index, *others) = fold(name), find(name, "the model needs")
+            key, (index, *others) = fold(name), self.find(name, "the model needs")
             if others:
                 raise ValueError(f"columns {index + 1} and {others[0] + 1} are both named {name!r}")
             columns.append(_Column(name, index, reading.markers(name), key in numbers, kind))
@@ -200,14 +206,14 @@ class _Reader:
         mark = style or self.styles["number"]
         return mark == "." if mark else self.source.separator != ";"
 
-    def frames(self) -> Iterator[pd.DataFrame]:
+    def frames(self, as_text: Sequence[int] = ()) -> Iterator[tuple[pd.DataFrame, Block]]:
         plain = {
             column.index
             for column in self.columns
             if column.kind == "number" and self._points_are_decimal(column.style)
         }
         rows = 0
-        for block in self.source.blocks(plain):
+        for block in self.source.blocks(plain - set(as_text)):
             self.notes += block.skipped[: max(0, 100 - len(self.notes))]
             frame = pd.DataFrame({c.name: self._convert(c, block) for c in self.columns})
             if self.target and (unlabelled := frame[self.target.name].isna()).any():
@@ -215,7 +221,7 @@ class _Reader:
                 frame = frame[~unlabelled].reset_index(drop=True)
             if len(frame):
                 rows += len(frame)
-                yield frame
+                yield frame, block
         if not rows:
             raise ValueError("the file has no rows" + " with a label" * bool(self.target))
 
