@@ -1,5 +1,6 @@
 """`python -m drf_flower.scaling`. An error on any rank ends the job, with one message."""
 
+import json
 import logging
 import os
 import sys
@@ -35,7 +36,8 @@ def _fail(comm: Any, message: str) -> NoReturn:
 
 def _report(folder: Path, out: Path) -> None:
     results = report_folder(folder)
-    if (out / "results.json").exists() and b'"runs"' not in (out / "results.json").read_bytes():
+    earlier = out / "results.json"
+    if earlier.exists() and "runs" not in json.loads(earlier.read_bytes()):
         raise ValueError(f"{out} holds a run's results: pass another --out")
     print(summary(results), *results.notes, f"Wrote {results.write(out).resolve()}", sep="\n\n")
 

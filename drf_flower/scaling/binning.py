@@ -44,12 +44,13 @@ def choose_bins(worker: Worker, rows: Selection, together: bool) -> Bins:
 
 
 def _fill(worker: Worker, rows: Selection, bins: Bins, codes: Array, first_row: int) -> None:
-    worker.say(f"binning {len(rows.numbers):,} rows on rank 0")
+    done = 0
     for block in rows.blocks(scale=1 + worker.threads // 8):
         values = block.load(worker)
         with worker.phase("bin"):
-            bin_rows(bins, values, worker.threads, codes, first_row)
-        first_row += len(values)
+            bin_rows(bins, values, worker.threads, codes, first_row + done)
+        done += len(values)
+        worker.say(f"binned {done:,} of {len(rows.numbers):,} rows on rank 0", after_silence=10)
 
 
 def bin_alone(worker: Worker, rows: Selection, bins: Bins) -> Binned:

@@ -99,7 +99,8 @@ class Checkpoint:
         return Shelf(self._folder, name, self._seconds, stretches)
 
     def remove(self) -> None:
-        for name in (*self._names(), _MANIFEST):
+        drafts = [path.name for path in self._folder.glob(".*.partial")]  # of killed ranks
+        for name in (*self._names(), *drafts, _MANIFEST):
             (self._folder / name).unlink()
         with contextlib.suppress(OSError):  # it holds files that are not ours
             self._folder.rmdir()

@@ -81,7 +81,7 @@ class Study:
 
     def _curve(self, series: str, n_rows: int, counts: Sequence[int]) -> list[Point]:
         # The first trees of a partitioned forest have seen only the first sites' rows.
-        prefixes, points = self._settings.data != "partitioned", []
+        prefixes, points = self._settings.data != "partitioned", list[Point]()
         for count in counts:
             if not (prefixes and points):
                 n_trees = counts[-1] if prefixes else count

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.forest.storage import save_forest
+from drf_flower.forest.threads import count_threads
 from drf_flower.report.metrics import metrics
 from drf_flower.scaling.checkpoints import Checkpoint
 from drf_flower.scaling.experiments import Study
@@ -52,7 +53,7 @@ def _versions() -> dict[str, str]:
 def run(
     ranks: Ranks, settings: Settings, out: Path, checkpoint_seconds: float, save_model: bool
 ) -> None:
-    worker = Worker(ranks, settings.threads or ranks.fair_threads(), verbose=True)
+    worker = Worker(ranks, count_threads(settings.threads or ranks.fair_threads()), verbose=True)
     worker.say(f"ranks: {ranks.size}, threads on rank 0: {worker.threads}")
     with ExitStack() as stack:
         source: Source
@@ -104,4 +105,4 @@ def run(
     results = results_of(record, study.tally, notes)
     page = results.write(out)
     checkpoint.remove()
-    print(summary(results), f"Wrote {page.resolve()}", sep="\n\n")
+    print(f"{summary(results)}\n\nWrote {page.resolve()}", flush=True)

@@ -23,7 +23,7 @@ class Worker:
     def __init__(self, ranks: Ranks, threads: int, verbose: bool = False) -> None:
         self.ranks, self.threads, self._verbose = ranks, threads, verbose
         self.phases: dict[str, Phase] = {}
-        self._started = time.perf_counter()
+        self._started = self._last_said = time.perf_counter()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -35,7 +35,8 @@ class Worker:
         phase.bytes_sent += self.ranks.bytes_sent - sent
         phase.peak_memory_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
 
-    def say(self, text: str) -> None:
-        if self._verbose and self.ranks.rank == 0:
-            elapsed = time.perf_counter() - self._started
-            print(f"[{elapsed:7.1f} s] {text}", file=sys.stderr, flush=True)
+    def say(self, text: str, after_silence: float = 0.0) -> None:
+        now = time.perf_counter()
+        if self._verbose and self.ranks.rank == 0 and now - self._last_said >= after_silence:
+            self._last_said = now
+            print(f"[{now - self._started:7.1f} s] {text}", file=sys.stderr, flush=True)

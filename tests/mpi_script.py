@@ -1,0 +1,85 @@
+"""The library's checks that need several ranks. test_scaling_ranks.py runs this under mpirun."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from mpi4py import MPI
+
+from drf_flower import RandomForestClassifier
+from drf_flower.scaling import fit_forest, ranks
+from drf_flower.scaling.binning import bin_together
+from drf_flower.scaling.sources import Selection
+from drf_flower.scaling.worker import Worker
+from drf_flower.synthetic import Synthetic
+
+comm = MPI.COMM_WORLD
+ranks.BYTES_AT_ONCE = 4096  # so that every collective takes several pieces
+world = ranks.Ranks(comm)
+source = Synthetic(20, 3)
+X, y = source.rows(range(900))
+
+
+def check_collectives():
+    expected = [np.arange(3000 * rank) for rank in range(comm.size)]
+    np.testing.assert_equal(world.gather_arrays(expected[comm.rank]), expected)
+    at_first = world.gather_arrays(expected[comm.rank], everywhere=False)
+    np.testing.assert_equal(at_first, [] if comm.rank else expected)
+    np.testing.assert_equal(world.add_up(np.arange(3000)), np.arange(3000) * comm.size)
+
+
+def check_hosts_share_one_copy_of_all_rows():
+    rows, two_hosts = Selection(source, np.arange(900)), ranks.Ranks(comm)
+    two_hosts.host = ranks.Ranks(comm.Split(comm.rank % 2))
+    with (
+        bin_together(Worker(world, 1), rows) as one,
+        bin_together(Worker(two_hosts, 1), rows) as two,
+    ):
+        np.testing.assert_equal(one.codes, two.codes)
+        comm.Barrier()
+        if comm.rank == 0:
+            one.codes[:] = 7
+        comm.Barrier()
+        assert (one.codes == 7).all()
+
+
+def check_shared_equals_the_estimator():
+    forest = fit_forest(comm, X, y, 7, random_state=5)
+    alone = RandomForestClassifier(7, random_state=5).fit(X, y)
+    np.testing.assert_equal(forest.predict_proba(X), alone.predict_proba(X))
+    np.testing.assert_equal(forest.gather().predict_proba(X), alone.predict_proba(X))
+
+
+def check_joint_equals_pooled_with_one_class_a_rank():
+    order = np.argsort(y, kind="stable")
+    frame = pd.DataFrame(X[order]).add_prefix("f").assign(kind=np.array(list("abc"))[y[order]])
+    labels, own = np.array(["x", "y", "z"])[y[order]], y[order] == comm.rank
+    forest = fit_forest(comm, frame[own], labels[own], 4, data="joint")
+    pooled = fit_forest(MPI.COMM_SELF, frame, labels, 4, data="joint")
+    np.testing.assert_equal(forest.predict_proba(frame), pooled.predict_proba(frame))
+    assert (forest.predict(frame) == labels).mean() > 0.95
+
+
+def check_regression_votes_on_one_scale():
+    own = slice(comm.rank, None, comm.size)
+    targets = X[own, 0] * 1000.0**comm.rank
+    forest = fit_forest(comm, X[own], targets, 5, data="partitioned", task="regression")
+    np.testing.assert_equal(forest.predict(X), forest.gather().predict(X))
+
+
+def check_mistakes_are_errors_on_every_rank():
+    with pytest.raises(ValueError, match="different rows"):
+        fit_forest(comm, X + comm.rank, y, 3)
+    with pytest.raises(ValueError, match="different settings"):
+        fit_forest(comm, X, y, 3, random_state=comm.rank)
+    with pytest.raises(ValueError, match=r"rank 1: .*columns"):
+        fit_forest(comm, X[:, comm.rank % 2 :], y, 3, data="joint")
+    with pytest.raises(ValueError, match="different rows"):
+        fit_forest(comm, X, y, 3).predict(X[comm.rank :])
+
+
+if __name__ == "__main__":
+    checks = [check for name, check in list(vars().items()) if name.startswith("check_")]
+    for check in checks:
+        check()
+    if comm.rank == 0:
+        print(len(checks), "checks passed")

@@ -1,0 +1,99 @@
+"""Jobs of several ranks, under the real mpirun."""
+
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from mpi_runtime import ENVIRONMENT, needs_mpi, python, results, run, scaling
+
+pytestmark = [pytest.mark.slow, needs_mpi]
+SMALL = "--samples 1200 --features 30"
+
+
+def model(folder):
+    return (folder / "model.drf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ("--trees 3", (0, 1, 2, 3, 4)),
+        ("--trees 5 --task regression", (0, 3)),
+        ("--trees 3 --data joint", (0, 2)),
+        ("--trees 2 --data joint --task regression", (0, 3)),
+        ("--trees 7 --data partitioned --sites 3", (0, 2)),
+    ],
+)
+def test_ranks_threads_and_inference_change_nothing(tmp_path, options, counts):
+    found = set()
+    for at, n_ranks in enumerate(counts):
+        out, mode = tmp_path / str(n_ranks), ("voting", "model")[at % 2]
+        varied = f"--inference {mode} --threads {2 - at % 2}"
+        result = results(n_ranks, f"strong {SMALL} {options} {varied}", out)
+        assert len(result["ranks"]) == max(n_ranks, 1)
+        assert result.get("accuracy", result.get("r2")) > 0.3
+        found.add((model(out), str(result["scores"])))
+    assert len(found) == 1
+
+
+def test_the_library_on_three_ranks():
+    done = run(python(3, "-m", "mpi4py", Path(__file__).with_name("mpi_script.py")))
+    assert "6 checks passed" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("data", ["shared", "partitioned"])
+def test_a_killed_job_resumes_on_other_ranks_to_the_same_forest(tmp_path, data):
+    options, out = f"weak {SMALL} --trees 300 --data {data}", tmp_path / "killed"
+    command = scaling(2, f"{options} --checkpoint-seconds 0", out)
+    with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.DEVNULL) as job:
+        while job.poll() is None and len(list(out.glob("checkpoint/*.drf"))) < 10:
+            time.sleep(0.01)
+        job.terminate()
+    assert not (out / "model.drf").exists()
+    resumed = results(3, options, out)
+    assert 10 <= resumed["resumed_trees"] < resumed["trees"] == 600
+    results(0, f"{options} --sites 2", tmp_path / "whole")
+    assert model(out) == model(tmp_path / "whole")
+    assert not (out / "checkpoint").exists()
+
+
+def test_an_error_on_one_rank_ends_the_job(tmp_path):
+    script = (
+        "import drf_flower.scaling.training as training, runpy\n"
+        "grow = training.grow_trees\n"
+        "def failing(table, growth, indices, *rest, **named):\n"
+        "    if indices[0] == 2: raise MemoryError\n"
+        "    return grow(table, growth, indices, *rest, **named)\n"
+        "training.grow_trees = failing\n"
+        "runpy.run_module('drf_flower.scaling', run_name='__main__')"
+    )
+    done = run(python(2, "-c", script, *f"strong {SMALL} --trees 4 --out {tmp_path}".split()))
+    assert done.returncode
+    assert re.findall("^error.*", done.stderr, re.M) == ["error on rank 1 of 2: out of memory"]
+
+
+def test_an_error_on_every_rank_is_told_once(tmp_path):
+    done = run(scaling(3, "strong --dataset 5K", tmp_path))
+    assert done.returncode and done.stderr.count("invalid choice") == 1
+
+
+def test_a_missing_library_says_what_to_install(tmp_path):
+    absent = ENVIRONMENT | {"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")}
+    done = run(scaling(0, f"strong {SMALL}", tmp_path), env=absent)
+    assert done.returncode and "pip install mpich" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_commands_in_the_docs(tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "mpi.md").read_text()
+    commands = re.search(r"```sh\n(mpirun.*?)```", page, re.S)[1]
+    script = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    (tmp_path / "train.py").write_text(script)
+    commands += "mpirun -n 2 python -m mpi4py train.py"
+    done = run(["sh", "-ec", commands], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    report = (tmp_path / "runs" / "report" / "report.html").read_text()
+    assert all(title in report for title in ("Speed-up", "Scaling laws", "Class imbalance"))
+    assert (tmp_path / "model.drf").exists()
