@@ -3,6 +3,7 @@
 Classes are pooled in log space. Up to a constant for each leaf, which softmax ignores,
 log((count + 0.1 prior) / (n + 0.1)) is log(prior) + log(1 + count / (0.1 prior)). The second
 term is the leaf's evidence, and is zero for the classes that it lacks, so leaves stay sparse.
+Evidence from a large leaf is less local, so it is weighted by n to the power -1/4.
 """
 
 import numpy as np
@@ -28,13 +29,14 @@ from drf_flower.forest.trees import Rows, Trees, require, starts_of, within
 from drf_flower.table.schema import Schema
 
 _PRIOR_ROWS = 0.1
+_DRAWS_PER_ROW = 3.0  # the leaves will hold all sites' rows, so finer trees do better
 _CALIBRATION_ROWS = 2000  # at each site
 _STEP_BITS = 33  # leaves average their rows, so targets may lie well outside the leaves' range
 _UNIT = 2.0**20  # of the calibration sums
 
 # Calibration picks the weight of the trees' mean evidence, and with it that of the log prior.
 _SHARPNESS, _PRIOR_PART = (
-    grid.ravel() for grid in np.meshgrid(np.geomspace(0.125, 64, 28), np.linspace(-0.25, 1.25, 7))
+    grid.ravel() for grid in np.meshgrid(np.geomspace(0.25, 128, 28), np.linspace(-0.2, 1, 9))
 )
 _PRIOR_WEIGHT = 1 + _PRIOR_PART * (_SHARPNESS - 1)
 
@@ -96,9 +98,16 @@ def _evidence(counts: Array, prior: Array) -> Array:
     return np.asarray(np.log1p(np.maximum(counts, 0) / (_PRIOR_ROWS * prior)))
 
 
-def _scoring_forest(schema: Schema, pooled: Trees, prior: Array) -> Forest:
+def _leaf_weights(counts: Rows, less: int) -> Array:
+    """By leaf, with `less` rows taken out of each."""
+    n_rows = np.bincount(counts.row_of_entry, counts.values, len(counts.sizes))
+    return np.asarray(np.maximum(n_rows - less, 1) ** -0.25)
+
+
+def _scoring_forest(schema: Schema, pooled: Trees, prior: Array, less: int = 0) -> Forest:
     counts = pooled.leaves
-    evidence = _evidence(counts.values, prior[counts.columns]).astype(np.float32)
+    weights = np.repeat(_leaf_weights(counts, less), counts.sizes)
+    evidence = (weights * _evidence(counts.values, prior[counts.columns])).astype(np.float32)
     leaves = replace(counts, values=evidence.astype(np.float64))
     return Forest(schema, replace(pooled, leaves=leaves), "softmax")
 
@@ -108,17 +117,19 @@ def _class_losses(
 ) -> Array:
     """The log loss at each point of the grid. `own` is 1 if the rows are among those counted."""
     trees, prior = request.trees, request.prior
-    forest = _scoring_forest(schema, trees, prior)
+    forest = _scoring_forest(schema, trees, prior, own)
     evidence = forest.totals(values, n_jobs) / forest.vote_scale
     if own and len(trees.leaves.values):
         cells = trees.leaves.row_of_entry * schema.width + trees.leaves.columns
-        numbers = _leaf_numbers(trees)
+        numbers, weights = _leaf_numbers(trees), _leaf_weights(trees.leaves, own)
         for block, reached in forest.reached(values, n_jobs):
             truth = labels[block]
             found = np.searchsorted(cells, numbers[reached] * schema.width + truth)
             counts = trees.leaves.values.take(found, mode="clip")
             own_part = _evidence(counts, prior[truth]) - _evidence(counts - 1, prior[truth])
-            evidence[block][np.arange(len(truth)), truth] -= own_part.sum(axis=0)
+            evidence[block][np.arange(len(truth)), truth] -= np.sum(
+                weights[numbers[reached]] * own_part, axis=0
+            )
     mean = np.ascontiguousarray(evidence.T / len(trees), np.float32)
     log_prior, losses = np.log(prior, dtype=np.float32)[:, None], []
     for sharpness, prior_weight in zip(_SHARPNESS.tolist(), _PRIOR_WEIGHT.tolist(), strict=True):
@@ -202,7 +213,10 @@ def train(run: Run) -> Talk[Forest]:
         run.descriptions[s].wants_masks for s in run.nodes
     ):
         raise ValueError(f"the sites need secure sums over at least {LEAST_MASKED_SITES} sites")
-    grow = Grow(plan.n_estimators, plan.growth, hold_out=run.validation is None, split_anyway=True)
+    growth = plan.growth
+    if growth.bootstrap and growth.max_samples is None:
+        growth = replace(growth, max_samples=_DRAWS_PER_ROW)
+    grow = Grow(plan.n_estimators, growth, hold_out=run.validation is None, split_anyway=True)
     trees, _ = yield from collect_trees(run, grow)
     scale = Scale()
     if not schema.classes:
@@ -222,7 +236,7 @@ def train(run: Run) -> Talk[Forest]:
     if not schema.classes:
         return _regression_forest(schema, request, measured)
     # The penalty keeps a handful of calibration rows from making the forest certain.
-    best = np.argmin(measured + 0.5 * np.log(_SHARPNESS) ** 2 + 0.5 * (_PRIOR_PART - 0.5) ** 2)
+    best = np.argmin(measured + 0.5 * np.log(_SHARPNESS / 2) ** 2 + 0.5 * (_PRIOR_PART - 0.25) ** 2)
     return replace(
         _scoring_forest(schema, request.trees, request.prior),
         bias=tuple((_PRIOR_WEIGHT[best] * np.log(request.prior)).tolist()),

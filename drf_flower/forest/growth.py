@@ -16,8 +16,8 @@ from drf_flower.forest.grower import Data, Rules, grow_tree, new_work
 from drf_flower.forest.threads import in_threads
 from drf_flower.forest.trees import Rows, Trees, on_edges
 from drf_flower.table.labels import positions
-from drf_flower.table.limits import MAX_ROWS
-from drf_flower.table.schema import Label, Schema
+from drf_flower.table.limits import MAX_ROWS, MAX_TREES_TIMES_CLASSES
+from drf_flower.table.schema import Label, Schema, refuse_past
 
 _TOTAL_WEIGHT = 2**30
 
@@ -31,11 +31,13 @@ def check_count(name: str, value: Any, least: int, most: int = MAX_ROWS) -> None
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
 
 
-def _check_size(name: str, value: Any, least: int) -> None:
+def _check_size(name: str, value: Any, least: int, most_share: int = 1) -> None:
     if isinstance(value, Integral):
         check_count(name, value, least)
-    elif not isinstance(value, Real) or not 0 < float(value) <= 1:
-        raise ValueError(f"{name} must be a whole number or a share in (0, 1], not {value!r}")
+    elif not isinstance(value, Real) or not 0 < float(value) <= most_share:
+        raise ValueError(
+            f"{name} must be a whole number or a share in (0, {most_share}], not {value!r}"
+        )
 
 
 def _rows(size: float, n_rows: int) -> int:
@@ -66,7 +68,7 @@ class Growth(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         if not isinstance(self.bootstrap, bool):
             raise ValueError(f"bootstrap must be True or False, not {self.bootstrap!r}")
         if self.max_samples is not None:
-            _check_size("max_samples", self.max_samples, 1)
+            _check_size("max_samples", self.max_samples, 1, most_share=100)
             if not self.bootstrap:
                 raise ValueError("max_samples needs bootstrap=True")
         if not isinstance(self.class_weight, tuple | None) and not self.balanced:
@@ -237,6 +239,7 @@ def grow_trees(
     """Grow the trees with these indices. Each depends on its index, not on the others."""
     schema, n_rows = table.schema, len(table.targets)
     growth.check_task(regression=not schema.classes)
+    refuse_past(MAX_TREES_TIMES_CLASSES, len(indices) * schema.width, "trees × classes")
     in_range = not schema.classes or ((table.targets >= 0) & (table.targets < schema.width)).all()
     if table.codes.shape != (len(table.bins.edges), n_rows) or not in_range:
         raise ValueError("the binned rows and their targets do not match")

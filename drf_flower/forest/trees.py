@@ -11,7 +11,8 @@ from drf_flower.forest.bins import Bins
 from drf_flower.forest.compiled import Array, kernel, unsigned
 from drf_flower.forest.cuts import LANE_SIZE
 from drf_flower.forest.packet import Floats, Ints
-from drf_flower.table.limits import MAX_CLASSES, MAX_TREES
+from drf_flower.table.limits import MAX_CLASSES, MAX_TREES, MAX_TREES_TIMES_CLASSES
+from drf_flower.table.schema import refuse_past
 
 
 def starts_of(sizes: Array) -> Array:
@@ -197,6 +198,7 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         """Raise ValueError unless kernels can safely run on these trees."""
         n_trees, features, thresholds = len(self), self.cut_features, self.cut_thresholds
         require(1 <= n_trees <= MAX_TREES, f"there must be 1 to {MAX_TREES:,} trees")
+        refuse_past(MAX_TREES_TIMES_CLASSES, n_trees * width, "trees × classes")
         sized = within(self.sizes, 1, 2**31) and self.sizes.sum(dtype=np.int64) == len(self.nodes)
         require(sized and len(self.sites) == n_trees, "the trees have the wrong sizes")
         require(len(features) == len(thresholds), "the cuts have the wrong sizes")

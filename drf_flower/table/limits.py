@@ -5,4 +5,5 @@ MAX_CLASSES = 10_000
 MAX_CATEGORIES = 1_000_000  # in one column
 MAX_ROWS = 2**30  # at one site: a tree's row weights add up in 31 bits
 MAX_TREES = 1_000_000
+MAX_TREES_TIMES_CLASSES = 10**8
 MAX_MESSAGE_BYTES = 2**32
