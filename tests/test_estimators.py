@@ -172,6 +172,9 @@ def test_frames_with_text_and_missing_values_match_by_name():
     assert np.array_equal(model.predict_proba(shuffled), model.predict_proba(new))
     assert np.array_equal(model.predict_proba(new.to_numpy()), model.predict_proba(new))
     assert np.array_equal(model.predict_proba(new.convert_dtypes()), model.predict_proba(new))
+    numbers = forest().fit(X[["age", "dose"]], y)
+    nullable = new[["age", "dose"]].convert_dtypes()
+    assert np.array_equal(numbers.predict_proba(nullable), numbers.predict_proba(new))
     unseen, absent = new.assign(ward="attic"), new.assign(ward=None)
     assert np.array_equal(model.predict_proba(unseen), model.predict_proba(absent))
     with pytest.raises(ValueError, match="'dose' is missing"):

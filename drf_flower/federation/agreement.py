@@ -90,17 +90,19 @@ def agree(
     if public:
         return msgspec.structs.replace(public, reading=public.reading or reading), misfits, notes
     columns = []
-    withheld = {fold(name) for own in fitting for name in own.withheld}
+    withheld = Counter(fold(name) for own in fitting for name in own.withheld)
+    present = Counter(fold(name) for own in fitting for name in _names(own))
     for at, name in enumerate(names):
         held = [own[at] for site, own in offers.items() if own[at] and site not in misfits]
-        if named and (name in optional or (not held and fold(name) in withheld)):
+        n_withheld, everywhere = withheld[fold(name)], present[fold(name)] >= len(fitting)
+        if named and n_withheld and (2 * n_withheld >= len(fitting) or not everywhere):
             notes.append(f"Column {name!r} is left out: it looks like an identifier or free text.")
         else:
             categories = sorted_categories(text for column in held for text in column.categories)
             columns.append(Column(name, kinds[at], categories))
-    known = set(map(fold, names))
+    known = {*map(fold, names), *withheld}
     for site, own in descriptions.items():
-        extra = [name for name in _names(own) if fold(name) not in known | withheld]
+        extra = [name for name in _names(own) if fold(name) not in known]
         if extra and named and own.named and site not in misfits:
             notes.append(f"Column {extra[0]!r} of site {site} is not used: other sites lack it.")
     classes = sorted_classes(label for own in fitting for label in own.classes)

@@ -84,13 +84,10 @@ class Holding:
         )
 
     def encode(self, schema: Schema, seed: int) -> "Encoded":
-        values, targets = encode(schema, self.table), labels.encode_targets(schema.classes, self.y)
-        if self.withheld:
-            values = values.copy(order="K")
-            places = match_names(
-                self.withheld, schema.names if schema.named else self._own[0].names
-            )
-            values[:, [at for at in places if at is not None]] = np.nan
+        table = self.table.copy(deep=False) if self.withheld else self.table
+        for name in self.withheld:
+            table.isetitem(self._own[0].names.index(name), np.full(len(table), np.nan))
+        values, targets = encode(schema, table), labels.encode_targets(schema.classes, self.y)
         if schema.classes and (targets < 0).any():
             message = "Site %s: %d rows do not train, since no site or schema names their class."
             log.warning(message, self.name, np.count_nonzero(targets < 0))

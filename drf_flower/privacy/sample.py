@@ -1,11 +1,12 @@
-"""A table under a public schema. Only its shape can raise an error, since errors leave a site."""
+"""A table under a public schema. No cell can raise an error, since an error would reveal it."""
 
 from typing import Any
 
 import numpy as np
 
-from drf_flower.privacy.releases import Sample
-from drf_flower.table.encoding import _in_schema_order, as_table, encode
+from drf_flower.privacy.releases import Misfit, Sample
+from drf_flower.privacy.sketch import check_schema
+from drf_flower.table.encoding import in_schema_order, as_table, encode
 from drf_flower.table.labels import positions
 from drf_flower.table.schema import Column, Schema
 
@@ -13,31 +14,34 @@ from drf_flower.table.schema import Column, Schema
 def _only(schema: Schema, table: Any) -> Any:
     import pandas as pd
 
-    chosen = pd.DataFrame(_in_schema_order(schema, table, "the public schema"))
+    chosen = pd.DataFrame(in_schema_order(schema, table, "the public schema"))
     return chosen.set_axis(schema.names if schema.named else range(chosen.shape[1]), axis=1)
 
 
-def _readable(column: Column, cells: Any) -> Any:
+def _coerced(column: Column, cells: Any) -> Any:
     import pandas as pd
 
-    if column.kind == "category" or cells.dtype.kind != "O":
-        return cells
     if column.kind == "date":
-        return pd.to_datetime(cells.astype(object), utc=True, format="ISO8601", errors="coerce")
-    return pd.to_numeric(cells.astype(object), errors="coerce")
+        return pd.to_datetime(cells, utc=True, format="ISO8601", errors="coerce")
+    return pd.to_numeric(cells, errors="coerce")
 
 
 def public_sample(X: Any, y: Any, schema: Schema, own: Schema | None) -> tuple[Sample, list[str]]:
     """The rows, and warnings for the site's operator. Columns outside `own` cannot be reached."""
     table = as_table(X)
-    table = _only(schema, _only(own, table) if own else table)
     labels = positions(schema.classes, np.asarray(y, dtype=object).ravel().tolist())
     if len(labels) != len(table):
         raise ValueError("X and y must have as many rows")
-    present = table.notna().sum().to_numpy()
-    for name, column in zip(table.columns, schema.columns, strict=True):
-        table[name] = _readable(column, table[name])
-    values, known = encode(schema, table), labels >= 0
+    try:
+        check_schema(schema)
+        table = _only(schema, _only(own, table) if own else table)
+        present = table.notna().sum().to_numpy()
+        for name, column in zip(table.columns, schema.columns, strict=True):
+            if column.kind != "category" and table[name].dtype.kind == "O":
+                table[name] = _coerced(column, table[name].astype(object))
+        values, known = encode(schema, table), labels >= 0
+    except ValueError as error:
+        raise Misfit(str(error)) from None
     warnings = [
         f"{lost} cells of {name!r} do not fit the public schema, and count as missing."
         for name, lost in zip(schema.names, present - (~np.isnan(values)).sum(0), strict=True)

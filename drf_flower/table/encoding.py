@@ -108,7 +108,7 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]
     return [exact[name] if name in exact else loose.get(fold(name)) for name in wanted]
 
 
-def _in_schema_order(schema: Schema, table: Any, owner: str) -> Any:
+def in_schema_order(schema: Schema, table: Any, owner: str) -> Any:
     names = names_of(table) if schema.named else None
     if names is None:
         if table.shape[1] != len(schema.columns):
@@ -148,7 +148,7 @@ def _encode_column(column: Column, series: Any) -> Any:
 
 def encode(schema: Schema, X: Any, owner: str = "the schema") -> Matrix:
     """X as floats in the schema's column order. Missing cells and unseen categories are NaN."""
-    table = _in_schema_order(schema, as_table(X), owner)
+    table = in_schema_order(schema, as_table(X), owner)
     if schema.all_numbers and _is_numeric(table):
         if not isinstance(table, np.ndarray):
             dtypes = set(table.dtypes.values)
