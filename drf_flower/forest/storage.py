@@ -38,12 +38,15 @@ def _checksum(packet: Packet) -> int:
     return checksum
 
 
-def save_forest(forest: Forest, path: str | os.PathLike[str]) -> None:
-    packet = pack(forest)
+def file_bytes(packet: Packet) -> bytes:
     tensors = {str(at): array for at, array in enumerate(packet.arrays)}
     tensors["header"] = np.frombuffer(packet.header, np.uint8)
     tensors[FORMAT] = np.array([VERSION, _checksum(packet)], np.uint32)
-    write_atomically(path, safetensors.numpy.save(tensors))
+    return safetensors.numpy.save(tensors)
+
+
+def save_forest(forest: Forest, path: str | os.PathLike[str]) -> None:
+    write_atomically(path, file_bytes(pack(forest)))
 
 
 def load_forest(path: str | os.PathLike[str]) -> Forest:
