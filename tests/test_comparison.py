@@ -8,10 +8,12 @@ from sklearn.datasets import load_diabetes, load_wine
 from sklearn.metrics import accuracy_score, r2_score
 
 from drf_flower import RandomForestClassifier, load
+from drf_flower.experiments import comparison
 from drf_flower.experiments.comparison import best, compare, fit_alone, score, site_forests, write
 from drf_flower.experiments.split import PARTITIONS, Split, pool, sites_by_column
 from drf_flower.federation.local import make_sites, run_locally
 from drf_flower.federation.plan import Plan
+from drf_flower.federation.tally import Tally
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +92,15 @@ def test_the_choice_follows_validation_rows_and_never_test_rows(wine):
     misled = replace(split, validation=(split.validation[0], (split.validation[1] + 1) % 3))
     assert best(split, forests) == "true"
     assert compare(misled, forests, plan, title="").chosen == "shifted"
+
+
+def test_loss_decides_only_between_forests_of_like_accuracy(wine, monkeypatch):
+    split = dealt(wine, "uniform")
+    rows = len(split.validation[1])
+    monkeypatch.setattr(comparison, "score", lambda split, counts, rows: counts)
+    found = {"top": (rows - 4, 3.0), "close": (rows - 5, 2.0), "far": (rows - 8, 1.0)}
+    tallies = {name: Tally(rows, loss, correct=right) for name, (right, loss) in found.items()}
+    assert best(split, tallies) == "close"
 
 
 def test_baselines_and_gains_come_from_the_sites_own_trees(wine):

@@ -1,5 +1,6 @@
 """Federated forests against each other, against pooled rows, and against each site alone."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,9 +67,15 @@ def score(split: Split, forest: Forest, rows: Pair, rival: Forest | None = None)
 
 
 def best(split: Split, forests: Mapping[str, Forest]) -> str:
-    """The forest that is right on most validation rows; after that, by least squared error."""
+    """Of those within a standard error of the best validation accuracy, that of least loss.
+
+    A few rows more are chance, and flatter a policy that ranked its trees on them. Loss alone would
+    prefer a well calibrated forest to one that is clearly right more often.
+    """
     counts = {name: score(split, forest, split.validation) for name, forest in forests.items()}
-    return max(counts, key=lambda name: (counts[name].correct, -counts[name].loss))
+    most = max(own.correct for own in counts.values())
+    enough = most - math.sqrt(most * (1 - most / len(split.validation[1])))
+    return min((n for n in counts if counts[n].correct >= enough), key=lambda n: counts[n].loss)
 
 
 def tested(split: Split, forest: Forest) -> Method:

@@ -93,8 +93,9 @@ def server_app(experiment: Callable[[Settings, Nodes], Outcome]) -> ServerApp:
         logging.getLogger("flwr").setLevel(logging.WARNING)  # or every round logs a paragraph
         warnings.filterwarnings("ignore", "Tip: In future versions of Ray")  # it concerns GPUs
         settings, nodes = Settings.of(context.run_config), Nodes(grid)
+        print(f"Running with {len(nodes)} Flower nodes ...", flush=True)
         results, model = experiment(settings, nodes)
-        used = msgspec.to_builtins(settings)
+        used = {**context.run_config, **msgspec.to_builtins(settings)}
         results = replace(
             results,
             notes=[*(settings.table.notes if settings.data else ()), *results.notes],

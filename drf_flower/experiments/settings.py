@@ -14,6 +14,15 @@ from drf_flower.table.reading import Reading, parse_reading
 from drf_flower.table.schema import Task
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+# The keys that say how a file is read. Flower's config has no lists, so ";" separates items.
+_READING_WORDS = ("target", "separator", "decimal", "dates", "encoding")
+_READING_LISTS = {
+    "drop": "drop",
+    "missing": "missing",
+    "label": "labels",
+    "category": "categories",
+    "number": "numbers",
+}
 
 
 class Best(msgspec.Struct, frozen=True):
@@ -44,18 +53,8 @@ class Settings(msgspec.Struct, frozen=True, dict=True, rename="kebab", forbid_un
     out: str
     seed: _Count = 0
     data: str = ""
-    target: str = ""
     task: Task = "classification"
-    drop: str = ""
-    missing: str = ""
-    label: str = ""
-    category: str = ""
-    number: str = ""
-    separator: str = ""
-    decimal: str = ""
-    dates: str = ""
-    encoding: str = ""
-    header_line: _Count = 0
+    reading: Reading = msgspec.field(default_factory=Reading)
     site_column: str = ""
     partition: str = "uniform"
     feature: str = ""
@@ -76,14 +75,19 @@ class Settings(msgspec.Struct, frozen=True, dict=True, rename="kebab", forbid_un
     @classmethod
     def of(cls, run_config: Mapping[str, Any]) -> Self:
         """With paths resolved, and `out` made, so that a bad one fails before any training."""
+        config = dict(run_config)
+        lists: Any = {name: str(config.pop(key)).split(";") for key, name in _READING_LISTS.items()}
+        words = {key: str(config.pop(key)) for key in _READING_WORDS}
         try:
-            settings = msgspec.convert(run_config, cls)
+            line = msgspec.convert(config.pop("header-line"), int)
+            reading = parse_reading(**lists, **words, header_line=line)
+            settings = replace(msgspec.convert(config, cls), reading=reading)
         except msgspec.ValidationError as error:
             raise ValueError(f"the run config is not valid: {error}") from None
-        if settings.target and not settings.data:
+        if reading.target and not settings.data:
             raise ValueError('a target needs data="FILE" too')
         if settings.data:
-            if not settings.target:
+            if not reading.target:
                 raise ValueError('a data file needs target="COLUMN", the column to predict')
             settings = replace(settings, data=str(_existing(settings.data)))
         if settings.tuned:
@@ -108,20 +112,7 @@ class Settings(msgspec.Struct, frozen=True, dict=True, rename="kebab", forbid_un
 
             X, y = load_digits(return_X_y=True, as_frame=True)
             return Table(X, y, [], Reading())
-        reading = parse_reading(
-            target=self.target,
-            drop=self.drop.split(";"),
-            missing=self.missing.split(";"),
-            labels=self.label.split(";"),
-            categories=self.category.split(";"),
-            numbers=self.number.split(";"),
-            separator=self.separator,
-            decimal=self.decimal,
-            dates=self.dates,
-            encoding=self.encoding,
-            header_line=self.header_line,
-        )
-        return read_table(self.data, reading)
+        return read_table(self.data, self.reading)
 
     def split(self, n_sites: int, partition: str = "", mu: float | None = None) -> Split:
         rows: Pair = (self.table.X, self.table.y)
