@@ -34,6 +34,11 @@ def packet_from(arrays: NDArrays, scalars: dict[str, Scalar]) -> Packet:
     return Packet(header.encode() if isinstance(header, str) else b"", arrays)
 
 
+def arrays_of(packet: Packet) -> NDArrays:
+    """Never none: Flower then sends a placeholder, which its own arrays_size_mod cannot read."""
+    return list(packet.arrays) or [np.empty(0)]
+
+
 def scalars_of(packet: Packet) -> dict[str, Scalar]:
     return {KEY: packet.header.decode()}
 
@@ -115,7 +120,7 @@ class ForestClient(NumPyClient):
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         """Every training request. It counts as one example, so that no row count leaves unasked."""
         answer = self._reply(packet_from(parameters, config))
-        return list(answer.arrays), 1, scalars_of(answer)
+        return arrays_of(answer), 1, scalars_of(answer)
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]

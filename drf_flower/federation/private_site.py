@@ -25,7 +25,6 @@ from drf_flower.privacy.diffprivlib_forest import grow_with_diffprivlib
 from drf_flower.privacy.local_forest import grow_private
 from drf_flower.privacy.releases import Sample, release
 from drf_flower.privacy.sample import public_sample
-from drf_flower.privacy.sketch import check_schema
 from drf_flower.table.schema import Schema
 
 Engine = Literal["drf-flower", "diffprivlib"]
@@ -105,11 +104,7 @@ class PrivateSite:
         if schema is None:
             raise Refused("a private run needs a public schema")
         if self._sample is None or self._sample.schema != schema:
-            try:
-                check_schema(schema)
-                self._sample, warnings = public_sample(*self._table, schema, self.policy.schema)
-            except ValueError as error:
-                raise Refused(str(error)) from None
+            self._sample, warnings = public_sample(*self._table, schema, self.policy.schema)
             for warning in warnings:
                 log.warning("Site %s: %s", self.name, warning)
         return self._sample
@@ -118,6 +113,9 @@ class PrivateSite:
         if set(request.methods) & set(SUMMING_METHODS) or request.task != "classification":
             raise Refused(_ONLY_PRIVATE)
         schema = self._under(self.policy.schema or ask.schema).schema
+        names = spending.ledger.sites() if spending.ledger and self.policy.budget else []
+        if names and self.name not in names:
+            log.warning("Site %s starts a new budget, beside those of %s.", self.name, names)
         if "private" in request.methods and ask.privacy:
             whole_run = Cost(SPENDABLE * ask.privacy.rho)
             if not spending.affords(whole_run):

@@ -48,6 +48,7 @@ from drf_flower.forest.scores import score_trees, with_vote_weights
 from drf_flower.forest.storage import save_forest
 from drf_flower.forest.trees import Trees
 from drf_flower.privacy.budget import NOTHING, Cost
+from drf_flower.privacy.releases import Misfit
 from drf_flower.table.reading import Reading
 
 
@@ -161,6 +162,8 @@ class Site:
         spending = self._private.spending(ask, self.state.spent)
         try:
             return self._private.answer(ask, spending)
+        except Misfit as misfit:
+            raise Refused(str(misfit)) from None
         finally:
             self.state.spent = spending.spent
 

@@ -1,7 +1,6 @@
 """Guarantees, what releases cost, and the ledger in which a site adds those costs up."""
 
 import os
-from collections.abc import Iterable
 from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from drf_flower.forest.storage import write_atomically
-from drf_flower.privacy.noise import rho_for
+from drf_flower.privacy.noise import require_opendp, rho_for
 
 DEFAULT_DELTA = 1e-6
 SPENDABLE = 1 - 1e-9  # of a budget, so that its parts never add up to more by rounding
@@ -32,6 +31,7 @@ class Privacy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def of(cls, epsilon: Any, delta: Any = None) -> Self:
         """From a user's arguments."""
+        require_opendp()
         pair = epsilon, DEFAULT_DELTA if delta is None else delta
         if any(isinstance(value, bool) or not isinstance(value, Real) for value in pair):
             raise ValueError(f"epsilon and delta must be numbers, not {pair!r}")
@@ -67,10 +67,6 @@ class Cost(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 NOTHING = Cost.pure(0)
 
 
-def total(costs: Iterable[Cost]) -> Cost:
-    return sum(costs, NOTHING)
-
-
 class _LedgerFile(msgspec.Struct, forbid_unknown_fields=True):
     version: Literal[1]
     sites: dict[str, dict[str, Cost]]  # by site and run
@@ -91,7 +87,10 @@ class Ledger:
             raise ValueError(f"{self.path} is damaged, or from a newer release: {error}") from None
 
     def spent(self) -> Cost:
-        return total(self._read().sites.get(self.site, {}).values())
+        return sum(self._read().sites.get(self.site, {}).values(), NOTHING)
+
+    def sites(self) -> list[str]:
+        return list(self._read().sites)
 
     def affords(self, cost: Cost) -> bool:
         return self.budget is None or self.budget.covers(self.spent() + cost)

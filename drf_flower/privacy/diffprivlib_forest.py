@@ -14,9 +14,8 @@ from drf_flower.forest.scores import Scores
 from drf_flower.forest.trees import Rows, Trees, breadth_first
 from drf_flower.privacy.budget import Cost
 from drf_flower.privacy.local_forest import Account
-from drf_flower.privacy.releases import MAX_NOISY_VALUES, Sample, secret_parts
+from drf_flower.privacy.releases import Sample, check_size, secret_parts
 from drf_flower.privacy.sketch import bounds_of
-from drf_flower.table.schema import refuse_past
 
 _DEFAULT_DEPTH = 5  # diffprivlib's own
 
@@ -55,8 +54,7 @@ def grow_with_diffprivlib(
 ) -> tuple[Trees, Scores]:
     """Leaves hold a noisy class and no count, so there are no scores and votes weigh the same."""
     library, schema, depth = require_diffprivlib(), sample.schema, depth or _DEFAULT_DEPTH
-    n_values = n_trees * 2 ** min(depth, 40) * schema.width
-    refuse_past(MAX_NOISY_VALUES, n_values, "counts by leaf and class")
+    check_size(n_trees * 2 ** min(depth, 40) * schema.width)
     account.charge(Cost.pure(epsilon))
     lows, highs = np.array([bounds_of(column) for column in schema.columns], float).T
     values = np.where(np.isnan(sample.values), lows, sample.values).clip(lows, highs)

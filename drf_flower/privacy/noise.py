@@ -8,11 +8,12 @@ import numpy as np
 
 from drf_flower.forest.compiled import Array
 
+_LARGEST_EPSILON = 100.0  # OpenDP's accounting overflows on much larger ones
 _ROUND_UP = 1 + 1e-12  # so that floating-point error can only add noise
 
 
 @functools.cache
-def _opendp() -> Any:
+def require_opendp() -> Any:
     try:
         # opendp.prelude would import scikit-learn, and slow a site's every message.
         import opendp.combinators
@@ -26,13 +27,15 @@ def _opendp() -> Any:
     return opendp
 
 
+@functools.cache
 def _integers() -> Any:
-    domains = _opendp().domains
+    domains = require_opendp().domains
     return domains.vector_domain(domains.atom_domain(T="i64"))
 
 
+@functools.lru_cache
 def _gaussian(scale: float) -> Any:
-    dp = _opendp()
+    dp = require_opendp()
     return dp.measurements.make_gaussian(_integers(), dp.metrics.l2_distance(T="f64"), scale=scale)
 
 
@@ -47,7 +50,7 @@ def gaussian(exact: Array, sensitivity: float, rho: float) -> Array:
 
 def laplace(exact: Array, epsilon: float) -> Array:
     """ε-DP, for integers that one row moves by at most 1 in L1."""
-    dp = _opendp()
+    dp = require_opendp()
     metric = dp.metrics.l1_distance(T="i64")
     return _apply(dp.measurements.make_laplace(_integers(), metric, _ROUND_UP / epsilon), exact)
 
@@ -55,7 +58,7 @@ def laplace(exact: Array, epsilon: float) -> Array:
 @functools.cache
 def rho_for(epsilon: float, delta: float) -> float:
     """The largest ρ for which ρ-zCDP implies (ε, δ)-DP."""
-    dp = _opendp()
+    dp, epsilon = require_opendp(), min(epsilon, _LARGEST_EPSILON)
 
     def mechanism(scale: float) -> Any:
         approximate = dp.combinators.make_zCDP_to_approxDP(_gaussian(scale))

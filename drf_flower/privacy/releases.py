@@ -12,11 +12,20 @@ from drf_flower.forest.compiled import Array, kernel
 from drf_flower.forest.model import Forest
 from drf_flower.forest.trees import Trees, require, starts_of
 from drf_flower.privacy import noise
-from drf_flower.table.schema import Schema, refuse_past
+from drf_flower.table.schema import Schema
 
-MAX_NOISY_VALUES = 10_000_000  # in one release; a few minutes of drawing
+_MAX_NOISY_VALUES = 10_000_000  # in one release; a few minutes of drawing
 UNIT = 1024  # the greatest length of a row's integer residual
 _CLIP = 0.1  # longer residuals are scaled to UNIT, and shorter ones in proportion
+
+
+class Misfit(ValueError):
+    """A request does not fit the table's columns or our limits. It tells nothing of the rows."""
+
+
+def check_size(n_values: int) -> None:
+    if n_values > _MAX_NOISY_VALUES:
+        raise Misfit(f"{n_values:,} noisy values are past the limit of {_MAX_NOISY_VALUES:,}")
 
 
 class Query(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
@@ -34,7 +43,7 @@ class Query(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
     def check(self, schema: Schema) -> None:
         """Raise ValueError unless `release` is safe. It looks at no row."""
         self.trees.check(len(schema.columns), schema.width, shares=False)
-        refuse_past(MAX_NOISY_VALUES, math.prod(self.shape(schema)), "noisy values")
+        check_size(math.prod(self.shape(schema)))
         if self.model is not None:
             require(self.by_class, "residuals are by class")
             Forest(schema, self.model, "softmax", self.bias).check()

@@ -7,8 +7,8 @@ import numpy as np
 
 from drf_flower.forest.compiled import Array
 from drf_flower.forest.trees import Rows, Trees, require, starts_of
-from drf_flower.privacy.releases import MAX_NOISY_VALUES, Queries, Query, leaf_counts
-from drf_flower.table.schema import Column, Schema, refuse_past
+from drf_flower.privacy.releases import Queries, Query, check_size, leaf_counts
+from drf_flower.table.schema import Column, Schema
 
 _MOST_CODES = 100  # a column of more categories is binned like a number
 _MOST_GROUPS = 14
@@ -37,7 +37,7 @@ def check_schema(schema: Schema) -> None:
         wanted = "categories" if column.kind == "category" else "bounds"
         require(known, f"a private forest needs the public {wanted} of column {column.name!r}")
     groups = sum(len(c.categories) + 1 if _by_code(c) else _MOST_GROUPS for c in schema.columns)
-    refuse_past(MAX_NOISY_VALUES, groups * schema.width, "counts by column, bin and class")
+    check_size(groups * schema.width)
 
 
 def bounds_of(column: Column) -> tuple[float, float]:

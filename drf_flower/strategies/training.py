@@ -16,7 +16,7 @@ from flwr.common import (
     parameters_to_ndarrays,
 )
 
-from drf_flower.client import KEY, packet_from, scalars_of
+from drf_flower.client import KEY, arrays_of, packet_from, scalars_of
 from drf_flower.federation.coordinator import Coordinator, training_rounds
 from drf_flower.federation.messages import Evaluation
 from drf_flower.federation.plan import Plan
@@ -70,6 +70,7 @@ class Training:
         timeout: float = 3600,
         min_available_clients: int | None = None,
         min_fit_clients: int | None = None,
+        min_evaluate_clients: int | None = None,
         accept_failures: bool = True,
         fit_metrics_aggregation_fn: MetricsAggregationFn | None = None,
         evaluate_metrics_aggregation_fn: MetricsAggregationFn | None = None,
@@ -81,7 +82,7 @@ class Training:
         self.plan = Plan.of(methods or self.methods, **defaults | settings)
         self.out, self.timeout = out, timeout
         self.rounds = training_rounds(self.plan)
-        self._least_nodes = max(min_available_clients or 0, least)
+        self._least_nodes = max(min_available_clients or 0, min_evaluate_clients or 0, least)
         self._accept_failures = accept_failures
         self._fit_metrics = fit_metrics_aggregation_fn
         self._evaluate_metrics = evaluate_metrics_aggregation_fn
@@ -140,7 +141,7 @@ class Training:
             self._asked = []
             return [], ndarrays_to_parameters([]), {}
         self._asked = self._wait_for_nodes(connected) if nodes is None else nodes
-        return self._asked, ndarrays_to_parameters(list(request.arrays)), scalars_of(request)
+        return self._asked, ndarrays_to_parameters(arrays_of(request)), scalars_of(request)
 
     def _receive(self, results: Results) -> None:
         by_node = dict(results)

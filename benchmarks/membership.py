@@ -1,0 +1,52 @@
+"""Membership inference on our own models: does confidence in a row's label give the row away?"""
+
+import argparse
+
+import numpy as np
+from sklearn.metrics import roc_auc_score, roc_curve
+
+from benchmarks.datasets import real, take
+from drf_flower import Schema, SitePolicy, federate
+from drf_flower.partition import uniform
+
+
+def attack(X, y, run, method, **settings):
+    """Half of the rows train, at 5 sites. Returns accuracy, AUC, and members found at 1% errors."""
+    members = np.random.default_rng(run).permutation(len(y)) < len(y) // 2
+    rows = np.flatnonzero(members)
+    parts = [rows[part] for part in uniform(len(rows), 5, random_state=run)]
+    model = federate([(take(X, part), y[part]) for part in parts], method, **settings)
+    shares = model.predict_proba(X)
+    confidence = (shares * (model.classes_ == y[:, None])).sum(axis=1)
+    right = model.classes_[shares.argmax(axis=1)] == y
+    false, true, _ = roc_curve(members, confidence)
+    return right[~members].mean(), roc_auc_score(members, confidence), np.interp(0.01, false, true)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", nargs="+", default=["heart", "satellite", "adult"])
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=-1)
+    args = parser.parse_args()
+    print("| Data | Model | Accuracy | Attack AUC | Members found at 1% false alarms |")
+    print("| --- " * 5 + "|")
+    for name in args.data:
+        X, y = real(name)
+        guarded = SitePolicy.guarded(secret=b"benchmark", folder=None)
+        models = {
+            "`all`, floor of 1": {"method": "all"},
+            "`all`, floor of 5": {"method": "all", "policy": guarded},
+            "`private`, ε = 1": {"method": "private", "epsilon": 1, "schema": Schema.infer(X, y)},
+        }
+        for label, settings in models.items():
+            runs = [
+                attack(X, y, run, random_state=run, n_jobs=args.jobs, **settings)
+                for run in range(args.runs)
+            ]
+            accuracy, auc, found = np.mean(runs, axis=0)
+            print(f"| {name} | {label} | {accuracy:.3f} | {auc:.3f} | {found:.1%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,341 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from auditing import (
+    CLAIM,
+    SCHEMA,
+    WITH,
+    audit_local_forest,
+    audit_queries,
+    noise_cut_to,
+    reply,
+    single_queries,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from in_process_flower import grid_of, run_classic
+from msgspec.structs import replace
+
+from drf_flower import Schema, SitePolicy, federate, load
+from drf_flower.client import DPForestClient, ForestClient, packet_from, scalars_of
+from drf_flower.federation import messages as m
+from drf_flower.federation.site import Site
+from drf_flower.forest.growth import Growth
+from drf_flower.forest.model import Forest
+from drf_flower.forest.packet import pack, unpack
+from drf_flower.forest.trees import Rows, Trees
+from drf_flower.privacy import noise
+from drf_flower.privacy.budget import Cost, Ledger, Privacy
+from drf_flower.privacy.releases import Query, Sample, exact_sums
+from drf_flower.privacy.sketch import ladders, one_leaf
+from drf_flower.strategies import PerClientWeightedAccuracy, PrivateForest, message
+from drf_flower.table.schema import Column
+
+pytest.importorskip("opendp", reason="needs the extra `dp`")
+
+PUBLIC = Schema(
+    (Column("age", bounds=(0.0, 100.0)), Column("ward", "category", ("west", "east"))),
+    ("well", "ill"),
+)
+DESCRIBE, GROW = m.Describe("classification", ("all",)), m.Grow(10, Growth())
+
+
+def patients(n_rows, seed=0):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"age": rng.uniform(0, 100, n_rows)})
+    X["ward"] = rng.choice(["west", "east"], n_rows)
+    return X, np.where(X.age > 60, "ill", "well")
+
+
+TABLES, TEST = [patients(1500, seed) for seed in (1, 2)], patients(500)
+
+
+def budgeted(folder, epsilon=1.0):
+    return SitePolicy(budget=(epsilon, 1e-6), schema=PUBLIC, folder=folder)
+
+
+def count(rho):
+    return m.Release(Query(one_leaf(), rho, by_class=False))
+
+
+def spent(folder, site="0"):
+    return Ledger(folder / "ledger.json", site, None).spent()
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run at two sites with budgets, one of them empty, and what their noise was worth."""
+    folder, drawn, gaussian = tmp_path_factory.mktemp("ledger"), [], noise.gaussian
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(noise, "gaussian", lambda *given: drawn.append(given[2]) or gaussian(*given))
+        tables = [TABLES[0], patients(0)]
+        model = federate(tables, "private", epsilon=1, policy=budgeted(folder), evaluate=True)
+    return model, folder, drawn
+
+
+def test_private_learns_and_its_file_states_the_guarantee(trained, tmp_path):
+    trained[0].save(tmp_path / "model.drf")
+    model = load(tmp_path / "model.drf")
+    record = model.federation_
+    assert model.score(*TEST) > 0.85
+    assert (record.epsilon, record.delta, record.rounds) == (1, 1e-6, 28)
+    assert (record.sites, record.site_classes, trained[0].evaluations_) == (("0", "1"), {}, {})
+
+
+def test_values_outside_the_bounds_are_clipped(trained):
+    rows = pd.DataFrame({"age": [0, -1e9, 100, 1e9], "ward": "west"})
+    shares = trained[0].predict_proba(rows)
+    assert np.array_equal(shares[0], shares[1]) and np.array_equal(shares[2], shares[3])
+
+
+def test_every_draw_is_charged_and_the_budget_then_refuses(trained):
+    _, folder, drawn = trained
+    assert sum(drawn) / 2 == pytest.approx(spent(folder).rho) == pytest.approx(CLAIM.rho)
+    before = (folder / "ledger.json").read_bytes()
+    for method in ("private", "all"):
+        with pytest.raises(ValueError, match="would pass its privacy budget"):
+            federate(TABLES, method, epsilon=0.1, policy=budgeted(folder))
+    assert (folder / "ledger.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "cause"),
+    [
+        ("private", {"schema": PUBLIC}, "needs epsilon"),
+        ("all", {"delta": 1e-6}, "needs epsilon"),
+        ("private", {"epsilon": 1}, "public schema"),
+        ("all", {"epsilon": 1}, "public schema"),
+        ("joint", {"epsilon": 1, "schema": PUBLIC}, "does not take epsilon"),
+        ("refit", {"epsilon": 1, "schema": PUBLIC}, "does not take epsilon"),
+        ("all", {"epsilon": 1, "task": "regression"}, "classification only"),
+        ("private", {"epsilon": 0}, "epsilon must be"),
+        ("private", {"epsilon": np.nan}, "epsilon must be"),
+        ("private", {"epsilon": "1"}, "must be numbers"),
+        ("private", {"epsilon": 1, "delta": 0}, "delta must be"),
+        ("private", {"epsilon": 1, "schema": Schema((Column("age"),), (0, 1))}, "bounds of"),
+        ("private", {"epsilon": 1, "schema": replace(PUBLIC, classes=(0,))}, "two classes"),
+    ],
+)
+def test_a_run_that_cannot_be_private_refuses(method, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        federate(TABLES, method, **settings)
+
+
+@pytest.mark.parametrize(("epsilon", "delta"), [(1e-3, 1e-100), (1, 1e-6), (1e6, 0.1)])
+def test_accounting_is_no_worse_than_the_textbook_bound(epsilon, delta):
+    log = np.log(1 / delta)
+    textbook = (np.sqrt(log + min(epsilon, 100)) - np.sqrt(log)) ** 2
+    assert 0.999 * textbook <= Privacy(epsilon, delta).rho < epsilon
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("all", {"voting": "wv"}),
+        ("rf_s_dts_a", {"voting": "sv"}),
+        ("rf_s_dts_wa", {}),
+        ("rf_s_dts_a_all", {"validation": TEST}),
+        ("rf_s_dts_wa_all", {"validation": TEST}),
+    ],
+)
+def test_merges_take_epsilon(method, settings, tmp_path):
+    policy = SitePolicy(folder=tmp_path)
+    model = federate(TABLES, method, epsilon=2, schema=PUBLIC, policy=policy, **settings)
+    assert model.score(*TEST) > 0.8 and model.federation_.epsilon == 2
+    assert spent(tmp_path).rho == pytest.approx(Privacy(2).rho)
+
+
+def test_noise_comes_from_no_seed():
+    runs = [federate(TABLES, "all", epsilon=1, schema=PUBLIC, random_state=0) for _ in range(2)]
+    assert not np.array_equal(*(model.predict_proba(TEST[0]) for model in runs))
+
+
+def test_a_small_site_spends_a_pure_epsilon(tmp_path):
+    for _ in range(2):
+        federate([patients(20)], "all", epsilon=0.5, policy=budgeted(tmp_path))
+    assert spent(tmp_path).epsilon == pytest.approx(1)
+    with pytest.raises(ValueError, match="privacy budget"):
+        federate([patients(20)], "all", epsilon=0.01, policy=budgeted(tmp_path))
+
+
+@given(
+    n_classes=st.integers(2, 5),
+    sizes=st.lists(st.integers(0, 6), min_size=1, max_size=4),
+    kind=st.sampled_from(["rows", "classes", "residuals"]),
+    spread=st.sampled_from([0, 1, 30, 1e99]),
+    extra=st.floats(),
+    seed=st.integers(0, 99),
+)
+def test_one_row_moves_no_sum_past_its_sensitivity(n_classes, sizes, kind, spread, extra, seed):
+    rng, schema = np.random.default_rng(seed), replace(SCHEMA, classes=tuple(range(n_classes)))
+    trees = Trees.join([ladders([rng.random(size)]) for size in sizes])
+    query = Query(trees, 1.0, by_class=kind != "rows")
+    if kind == "residuals":
+        scores = Rows.of(spread * rng.uniform(-1, 1, query.shape(schema)))
+        query = replace(query, model=trees.with_leaves(scores), bias=(0.0,) * n_classes)
+    query.check(schema)
+    values, labels = np.r_[extra, rng.random(20)][:, None], rng.integers(n_classes, size=21)
+    more, sensitivity = exact_sums(Sample(schema, values, labels), query)
+    fewer, same = exact_sums(Sample(schema, values[1:], labels[1:]), query)
+    assert same == sensitivity >= np.linalg.norm(more - fewer)
+
+
+def test_a_malformed_query_is_refused_at_no_cost(tmp_path):
+    site, stump = Site("0", *TABLES[0], budgeted(tmp_path)), ladders([np.array([0.5])])
+    good = Query(stump, 1e-3, model=stump, bias=(0.0, 0.0))
+    for changes in (
+        {"model": stump.with_leaves(Rows.of(np.full((2, 2), np.nan)))},
+        {"model": stump.with_leaves(Rows.of(np.full((2, 3), 1.0)))},
+        {"bias": (0.0,)},
+        {"by_class": False},
+        {"rho": -1.0},
+        {"rho": 0.0},
+        {"rho": 1.0},
+        {"trees": replace(stump, cut_features=np.array([7]))},
+        {"trees": replace(stump, nodes=np.array([2, -1, 0]))},
+        {"trees": replace(stump, nodes=np.array([2, 2, 0]))},
+    ):
+        assert isinstance(reply(site, m.Release(replace(good, **changes)), PUBLIC), m.Refusal)
+    assert spent(tmp_path).rho == 0
+    assert isinstance(reply(site, m.Release(good), PUBLIC), m.Noisy)
+
+
+def test_a_site_with_a_budget_answers_only_private_requests(tmp_path):
+    site = Site("0", *TABLES[0], SitePolicy.open(**vars(budgeted(tmp_path)) | {"allow": ["refit"]}))
+    leaves = m.SumLeaves(one_leaf(), 100, m.Scale())
+    refusal = m.Refusal("it answers only private requests")
+    for request in (DESCRIBE, GROW, leaves):
+        assert reply(site, request, PUBLIC).reason == refusal.reason
+    assert reply(site, leaves, PUBLIC, privacy=CLAIM).reason == refusal.reason
+    forest = Forest(PUBLIC, one_leaf(), "softmax", (0.0, 0.0))
+    evaluation = reply(site, m.Finish(forest, GROW), PUBLIC, evaluating=True)
+    assert (evaluation.federated, evaluation.own) == (None, None)
+
+
+def test_no_request_reaches_a_column_outside_the_sites_schema(tmp_path):
+    X, y = TABLES[0]
+    site = Site("0", X.assign(salary=1.0), y, budgeted(tmp_path))
+    wider = replace(PUBLIC, columns=(*PUBLIC.columns, Column("salary", bounds=(0.0, 2.0))))
+    for schema in (wider, replace(wider, named=False)):
+        assert isinstance(reply(site, count(1e-3), schema), m.Refusal)
+
+
+def test_all_but_the_noise_is_the_same_for_any_rows():
+    X, y = patients(200)
+    odd = pd.DataFrame({"age": ["unknown", np.inf], "ward": ["secret ward", None]})
+    tables = [(X, y), (X[:0], y[:0]), (pd.concat([X, odd]), [*y, None, 0.37])]
+
+    def seen(table):
+        client, answers = ForestClient(*table), []
+        for request in (DESCRIBE, count(1e-3)):
+            ask = pack(m.Ask(m.PROTOCOL, "run", 1, request, PUBLIC, privacy=CLAIM))
+            arrays, *rest = client.fit(list(ask.arrays), scalars_of(ask))
+            answers.append(rest)
+        assert isinstance(unpack(packet_from(arrays, rest[1]), m.Answer).reply, m.Noisy)
+        return answers
+
+    assert seen(tables[0]) == seen(tables[1]) == seen(tables[2])
+
+
+def test_a_guarded_site_gives_no_nearly_exact_counts(tmp_path):
+    with pytest.raises(ValueError, match="limit of ε = 10"):
+        federate(TABLES, "private", epsilon=1000, schema=PUBLIC, policy=SitePolicy())
+    site = Site("0", *TABLES[0], SitePolicy(folder=tmp_path))
+    kinds = [type(reply(site, count(1.0), PUBLIC)) for _ in range(2)]
+    assert kinds == [m.Noisy, m.Refusal] and spent(tmp_path).rho == 1
+
+
+@pytest.mark.parametrize("content", ["", "{", '{"version": 2, "sites": {}}'])
+def test_a_ledger_that_cannot_be_read_stops_all_answers(content, tmp_path):
+    (tmp_path / "ledger.json").write_text(content)
+    answer = reply(Site("0", *TABLES[0], budgeted(tmp_path)), count(1e-3), PUBLIC)
+    assert str(tmp_path) not in answer.reason
+    assert (tmp_path / "ledger.json").read_text() == content
+
+
+def test_the_charge_is_on_disk_before_any_noise_is_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr(noise, "gaussian", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        reply(Site("0", *TABLES[0], budgeted(tmp_path)), count(0.01), PUBLIC)
+    charges = {"0": {"run": {"rho": 0.01, "epsilon": None}}}
+    assert json.loads((tmp_path / "ledger.json").read_text()) == {"version": 1, "sites": charges}
+
+
+@pytest.mark.slow
+def test_concurrent_processes_cannot_overspend(tmp_path):
+    script = (
+        "import sys, pathlib; from drf_flower.privacy.budget import *;"
+        "ledger = Ledger(pathlib.Path(sys.argv[1]), '0', Privacy(1.0)); ledger.budget.rho;"
+        "print(flush=True); input(); print(sum(ledger.charge('r', Cost(1e-4)) for _ in range(150)))"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "ledger.json"]
+    runs = [subprocess.Popen(command, stdin=-1, stdout=-1, bufsize=0) for _ in range(3)]
+    for run in runs:
+        run.stdout.readline()
+    for run in runs:
+        run.stdin.write(b"\n")
+    granted = sum(int(run.communicate(timeout=120)[0]) for run in runs)
+    assert granted == CLAIM.rho // 1e-4 == round(spent(tmp_path).rho / 1e-4)
+
+
+def test_mixed_costs_compose_as_zcdp():
+    assert CLAIM.covers(Cost.pure(0.5) + Cost.pure(0.5))
+    assert not CLAIM.covers(Cost.pure(0.5) + Cost(1e-9))
+
+
+def test_dp_clients_state_the_largest_epsilon_and_agree_their_schemas():
+    other = Schema((Column("age", bounds=(20.0, 120.0)), PUBLIC.columns[1]), ("ill", "well", "x"))
+
+    def client(at):
+        return DPForestClient(*TABLES[at], epsilon=1 + at, schema=(PUBLIC, other)[at])
+
+    strategy = run_classic(PerClientWeightedAccuracy(), grid_of(client, 2))
+    schema, record = strategy.model.forest_.schema, strategy.model.federation_
+    assert (record.epsilon, record.delta, strategy.evaluations) == (2, 1e-6, {})
+    assert (schema.columns[0].bounds, schema.classes) == ((0, 120), ("ill", "well", "x"))
+    assert strategy.model.score(*TEST) > 0.8
+
+
+def test_one_site_without_privacy_voids_the_stated_guarantee():
+    def client(at):
+        if at:
+            return ForestClient(*TABLES[at])
+        return DPForestClient(*TABLES[at], epsilon=1, schema=PUBLIC)
+
+    record = run_classic(PerClientWeightedAccuracy(), grid_of(client, 2)).model.federation_
+    assert (record.sites, record.epsilon) == (("0", "1"), None)
+
+
+def test_a_dp_client_keeps_to_its_own_epsilon():
+    site = DPForestClient(WITH.values, WITH.labels, epsilon=1, schema=SCHEMA).make_site("a")
+    assert reply(site, GROW, privacy=Privacy(5.0)).guarantee == (1, 1e-6)
+    for request in (GROW, count(0.01)):
+        assert "limit of ε = 1" in reply(site, request).reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("api", ["classic", "message"])
+def test_private_over_flower(api):
+    grid = grid_of(lambda at: ForestClient(*TABLES[at]), 2)
+    if api == "classic":
+        strategy = run_classic(PrivateForest(epsilon=1, schema=PUBLIC), grid)
+    else:
+        strategy = message.PrivateForest(epsilon=1, schema=PUBLIC)
+        strategy.start(grid)
+    assert strategy.model.score(*TEST) > 0.85 and strategy.model.federation_.epsilon == 1
+
+
+@pytest.mark.parametrize("kind", ["row count", "class counts", "residuals", "local forest"])
+def test_the_audit_stays_under_the_claim_and_catches_weak_noise(kind):
+    def audit():
+        if kind == "local forest":
+            return audit_local_forest(90)
+        return audit_queries(single_queries()[kind], 7500)
+
+    assert audit() <= CLAIM.epsilon
+    with noise_cut_to(0.2):
+        assert audit() > CLAIM.epsilon
