@@ -19,6 +19,10 @@ from drf_flower.table.schema import Column, Schema, Task
 
 
 def summary(name: str, table: Table, task: Task, policy: SitePolicy, as_json: bool) -> str:
+    if len(table.X) < policy.leaf_floor:
+        raise ValueError(
+            f"{name} has {len(table.X)} rows; a site needs {policy.leaf_floor} or more"
+        )
     site = Site(name, table.X, table.y, policy)
     with site_remarks():
         if as_json:

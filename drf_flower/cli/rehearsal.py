@@ -199,7 +199,7 @@ def rehearse(
             _on_columns_of(forests[methods[0]], split),
             forests,
             plan,
-            title=f"Predicting {sources.reading.target} across {len(sites)} sites",
+            title=f"Predicting {sources.reading.target} across sites",
             notes=[*sources.notes, *remarks],
             settings={**shown, "leaf_floor": policy.leaf_floor},
         )

@@ -67,13 +67,14 @@ def _chart(results: Results, key: str) -> Bars | None:
     found = {name: s for name, m in results.methods.items() if key in (s := m.summary())}
     if len(found) < 2:
         return None
+    intervals = {name: (i.low, i.high) for name, s in found.items() if (i := s.get("interval"))}
     return Bars(
         f"{wording.METRIC_NAMES[key]} of each method",
         "RMSE (lower is better)" if key == "rmse" else "Accuracy",
         {name: summary[key] for name, summary in found.items()},
-        {name: (i.low, i.high) for name, s in found.items() if (i := s.get("interval"))},
+        intervals,
         results.chosen,
-        "Black lines are 95% intervals.",
+        "Black lines are 95% intervals." if intervals else "",
     )
 
 

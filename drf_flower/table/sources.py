@@ -1,4 +1,8 @@
-"""Cuts delimited text and Parquet files into blocks of raw cells, under their column names."""
+"""Cuts delimited text and Parquet files into blocks of raw cells, under their column names.
+
+Arrow gets its own files and buffers, never Python's: a thread of Arrow's that lets go of a Python
+object while the interpreter exits aborts the process (apache/arrow#34314).
+"""
 
 import csv
 import io
@@ -39,7 +43,7 @@ class ParquetSource:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with path.open("rb") as file:
+        with pa.OSFile(str(path)) as file:
             names = pyarrow.parquet.read_schema(file).names
         self.names = ["" if name.startswith("__index_level_") else name.strip() for name in names]
         self.notes: list[str] = []
@@ -47,7 +51,7 @@ class ParquetSource:
 
     def blocks(self, numbers: Collection[int] = ()) -> Iterator[Block]:
         start, rows = 1, max(256, BLOCK_SIZE // 4 // max(1, len(self.names)))
-        with self.path.open("rb") as file:
+        with pa.OSFile(str(self.path)) as file:
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**14, pre_buffer=False)
             for batch in parquet.iter_batches(rows):
                 yield Block(pa.table(batch).columns, np.arange(start, start + len(batch)))
@@ -132,9 +136,12 @@ class TextSource:
         types = {
             str(i): pa.float64() if i in numbers else pa.string() for i in range(len(self.names))
         }
+        data = pa.py_buffer(text.encode())
+        owned = pa.allocate_buffer(len(data))
+        pa.FixedSizeBufferWriter(owned).write(data)
         with suppress(pa.ArrowInvalid):
             table = pyarrow.csv.read_csv(
-                pa.BufferReader(text.encode()),
+                pa.BufferReader(owned),
                 pyarrow.csv.ReadOptions(
                     column_names=list(types), block_size=max(2**20, 2**11 * len(types))
                 ),
