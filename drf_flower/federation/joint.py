@@ -12,7 +12,6 @@ from drf_flower.federation.fixed_point import ROUND_BYTES
 from drf_flower.federation.frontier import arrays_of, by_width, layout_of
 from drf_flower.federation.levels import (
     HIGH,
-    LOW,
     MAY_MISS,
     Decisions,
     Level,
@@ -22,12 +21,13 @@ from drf_flower.federation.levels import (
 from drf_flower.federation.messages import Advance, Candidates, Histograms, Plant, Scale
 from drf_flower.federation.plan import Plan
 from drf_flower.federation.run import CutShort, Layout, Run, Talk
+from drf_flower.federation.wave import Wave
 from drf_flower.forest.bins import Bins
 from drf_flower.forest.compiled import Array
 from drf_flower.forest.cuts import LANE_SIZE, new_search
 from drf_flower.forest.growth import Growth, derive_seed, feature_order
 from drf_flower.forest.model import Federation, Forest
-from drf_flower.forest.trees import Rows, Trees, breadth_first, on_edges, starts_of, stretches
+from drf_flower.forest.trees import Trees
 from drf_flower.table.schema import Schema
 
 DEFAULT_DEPTH = 32
@@ -77,14 +77,14 @@ class JointGrower:
         per_tree = self._total_rows * (4 + len(self._bins.edges) / 4)
         at_once = max(1, int(_WAVE_BYTES / per_tree))
         for first in range(0, len(indices), at_once):
-            wave = _Wave(self._roots(indices[first : first + at_once]))
+            wave = Wave(self._roots(indices[first : first + at_once]), self._schema, self._rules)
             try:
                 yield from self._grow_wave(wave, indices[first], total)
             except CutShort:
                 if wave.n_levels:
-                    self.waves.append(self._finished(wave))
+                    self.waves.append(wave.trees(self._bins, self._scale))
                 raise
-            self.waves.append(self._finished(wave))
+            self.waves.append(wave.trees(self._bins, self._scale))
 
     def _roots(self, indices: range) -> Level:
         n_trees, width = len(indices), self._schema.width
@@ -104,7 +104,7 @@ class JointGrower:
         )
 
     def _grow_wave(
-        self, wave: "_Wave", first_tree: int, total: Total[Sent, Received]
+        self, wave: Wave, first_tree: int, total: Total[Sent, Received]
     ) -> Generator[Sent, Received, None]:
         level, rules, edges = wave.roots, self._rules, self._bins.edges
         edge_counts = (self._bins.lane_bins - 1).astype(np.int32)
@@ -122,14 +122,8 @@ class JointGrower:
                 if not decide(level, first_node, rules, asked, *sums, self._search, cells, made):
                     raise CutShort("The sites' sums contradict each other.")
                 step, first_node = {}, first_node + len(wanted.widths)
-            level, keep = wave.descend(level, made, self._is_open)
+            level, keep = wave.descend(level, made)
             step = {"advance": Advance(made.splits, keep)}
-
-    def _is_open(self, n_rows: Array, n_classes: Array, depths: Array) -> Array:
-        mixed = n_classes > bool(self._schema.classes)
-        return np.asarray(
-            mixed & (n_rows >= self._rules.min_split) & (depths < self._rules.max_depth)
-        )
 
     def _candidates(self, level: Level, first: int, made: Decisions) -> Candidates:
         n_nodes, lane_start = len(level.ids) - first, self._bins.lane_start
@@ -156,99 +150,6 @@ class JointGrower:
             level.classes[starts[0] : starts[-1]],
             *(array[:n_wanted] for array in per_candidate),
         )
-
-    def _finished(self, wave: "_Wave") -> Trees:
-        n_trees, schema = len(wave.roots.ids), self._schema
-        split_ids, splits, gains = map(np.concatenate, zip(*wave.splits, strict=True))
-        children = np.full((wave.n_nodes, 2), -1)
-        children[split_ids] = n_trees + np.arange(2 * len(split_ids)).reshape(-1, 2)
-        order, sizes = breadth_first(children, n_trees)
-        codes, gain_of = np.zeros(wave.n_nodes, np.int32), np.zeros(wave.n_nodes)
-        codes[split_ids], gain_of[split_ids] = splits, gains
-        nodes, roots = codes[order], wave.roots
-        # A root that drew fewer rows than a leaf needs says nothing.
-        enough = roots.n_rows >= self._rules.min_leaf
-        root_counts = np.where(enough[:, None], roots.counts.reshape(n_trees, -1), 1)
-        held = Rows.join([Rows.of(root_counts), *wave.counts])
-        is_leaf = nodes == 0
-        leaf_ids = order[is_leaf]
-        if schema.classes:
-            pure = held.sizes[leaf_ids] == 1
-            nodes[is_leaf] = np.where(pure, -1 - held.columns[starts_of(held.sizes)[leaf_ids]], 0)
-            leaves = held.take(leaf_ids[~pure]).shares()
-        else:
-            means = np.concatenate([roots.amounts * enough, *wave.amounts]) / held.values
-            leaves = Rows.of(self._scale.centre + self._scale.step * means[leaf_ids, None])
-        features = self._bins.lane_features[(nodes[~is_leaf] - 1) // (2 * LANE_SIZE)]
-        cells = np.repeat(np.arange(n_trees), sizes)[~is_leaf] * len(schema.columns) + features
-        by_feature = np.bincount(cells, gain_of[order[~is_leaf]], n_trees * len(schema.columns))
-        return on_edges(self._bins, sizes, nodes, leaves, Rows.of(by_feature.reshape(n_trees, -1)))
-
-
-class _Wave:
-    """The nodes made so far. They are numbered as they come: the roots, then pairs of children."""
-
-    def __init__(self, roots: Level) -> None:
-        self.roots, self.n_nodes, self.n_levels = roots, len(roots.ids), 0
-        self.splits: list[tuple[Array, Array, Array]] = []
-        self.counts: list[Rows] = []
-        self.amounts: list[Array] = []
-
-    def descend(
-        self, level: Level, made: Decisions, is_open: Callable[[Array, Array, Array], Array]
-    ) -> tuple[Level, Array]:
-        """Record the splits. Returns the next open nodes, and which sides of each node they are."""
-        self.n_levels += 1
-        split = made.splits > 0
-        # Each node has two successors here. Without a split, the first is the node itself.
-        sizes = np.diff(level.class_start)
-        left = np.where(np.repeat(split, sizes), made.left_counts, level.counts)
-        entries = stretches(np.repeat(level.class_start[:-1], 2), np.repeat(sizes, 2))
-        successor = np.repeat(np.arange(2 * len(sizes)), np.repeat(sizes, 2))
-        counts = np.where(successor & 1, (level.counts - left)[entries], left[entries])
-        held = np.flatnonzero(counts)
-        n_classes = np.bincount(successor[held], minlength=2 * len(sizes)).astype(np.int32)
-        table = Rows(n_classes, level.classes[entries[held]], counts[held].astype(np.float64))
-        n_rows = np.bincount(successor, counts).astype(np.int64)
-        left_amounts = np.where(split, made.left_amounts, level.amounts)
-        amounts = np.column_stack([left_amounts, level.amounts - left_amounts]).ravel()
-        depths = np.repeat(level.depths + split, 2)
-
-        born = np.flatnonzero(np.repeat(split, 2))
-        ids = np.repeat(level.ids, 2)
-        ids[born] = self.n_nodes + np.arange(len(born))
-        self.n_nodes += len(born)
-        self.splits.append((level.ids[split], made.splits[split], made.gains[split]))
-        self.counts.append(table.take(born))
-        self.amounts.append(amounts[born])
-
-        stays = is_open(n_rows, n_classes, depths).reshape(-1, 2) & split[:, None]
-        stays[:, 0] |= made.retry
-        kept = np.flatnonzero(stays)
-        parents, sides, own = kept >> 1, kept & 1, table.take(kept)
-        reach, new = level.reach.take(parents, axis=0), np.flatnonzero(split[parents])
-        codes, side = made.splits[parents[new]] - 1, sides[new]
-        lanes = codes // (2 * LANE_SIZE)
-        reach[new, lanes, np.where(side, LOW, HIGH)] = made.gap[parents[new], side]
-        reach[new, lanes, MAY_MISS] &= side != codes & 1
-        keys = np.where(
-            split[parents],
-            level.keys[parents] * 0x2545F4914F6CDD1D + sides + 1,
-            level.keys[parents],
-        )
-        following = Level(
-            ids=ids[kept],
-            keys=keys ^ (keys >> 29),
-            depths=depths[kept],
-            attempts=np.where(split[parents], 0, level.attempts[parents] + 1),
-            n_rows=n_rows[kept],
-            amounts=amounts[kept],
-            class_start=starts_of(own.sizes),
-            classes=own.columns,
-            counts=own.values.astype(np.int64),
-            reach=reach,
-        )
-        return following, (stays[:, 0] + 2 * stays[:, 1]).astype(np.int32)
 
 
 def train(run: Run) -> Talk[Forest]:

@@ -7,13 +7,15 @@ import numpy as np
 
 from drf_flower.forest.compiled import Array, inlined, kernel, random_below, signed, unsigned
 from drf_flower.forest.cuts import (
-    LANE_SIZE,
+    BIN_SHIFT,
+    LAST_BIN,
     MISSING,
     SQUARED_ERROR,
     Node,
     Search,
     add_cell,
     best_cut,
+    count_present,
     goes_right,
     midway,
     purity_of,
@@ -138,6 +140,86 @@ def _sum(sums: tuple[Array, ...], width: int, cell: int) -> int:
     return int(signed(sums[1][cell] if width == 1 else sums[2][cell]))
 
 
+class _Histogram(NamedTuple):
+    """Where one candidate's cells are, and which codes its slots stand for."""
+
+    width: int
+    first_cell: int
+    n_channels: int
+    n_slots: int
+    n_bins: int  # a further slot holds the missing values
+    origin: int
+    stride: int
+
+
+@inlined
+def _read_items(
+    own: _Histogram,
+    counts: tuple[Array, ...],
+    sums: tuple[Array, ...],
+    regression: bool,
+    centre: int,
+    search: Search,
+) -> tuple[int, int, int]:
+    """Fill the search and its totals. Returns the number of items and of rows, and their sum."""
+    n_items, n_rows, amount = 0, 0, 0
+    for channel in range(own.n_channels):
+        search.totals[channel] = 0
+    for slot in range(own.n_slots):
+        code = slot if slot < own.n_bins else MISSING
+        for channel in range(own.n_channels):
+            count = _count(counts, own.width, own.first_cell + slot * own.n_channels + channel)
+            search.totals[channel] += count
+            n_rows += count
+            if regression:
+                total = _sum(sums, own.width, own.first_cell + slot)
+                search.amounts[unsigned(n_items)] = total - count * centre
+                amount += total
+            n_items = add_cell(search, n_items, n_rows, code, channel, count << 32)
+    return n_items, n_rows, amount
+
+
+@inlined
+def _narrow(reach: Array, own: _Histogram, items: Array, n_items: int) -> None:
+    """Shrink a lane's reach to the slots that hold rows."""
+    n_present = count_present(items, n_items)
+    reach[MAY_MISS] = n_present < n_items
+    if n_present:
+        lowest, highest = items[0] >> BIN_SHIFT, items[n_present - 1] >> BIN_SHIFT
+        reach[LOW] = max(reach[LOW], own.origin + lowest * own.stride)
+        reach[HIGH] = min(reach[HIGH], own.origin + (highest + 1) * own.stride - 1)
+    else:
+        reach[LOW], reach[HIGH] = 1, 0
+
+
+@inlined
+def _record_split(
+    level: Level,
+    node: int,
+    lane: int,
+    own: _Histogram,
+    cut: tuple[int, int, int],
+    counts: tuple[Array, ...],
+    sums: tuple[Array, ...],
+    regression: bool,
+    made: Decisions,
+) -> None:
+    below, above, missing_left = cut
+    for slot in range(own.n_slots):
+        if not goes_right(slot if slot < own.n_bins else MISSING, below, missing_left):
+            for channel in range(own.n_channels):
+                count = _count(counts, own.width, own.first_cell + slot * own.n_channels + channel)
+                made.left_counts[level.class_start[node] + channel] += count
+            if regression:
+                made.left_amounts[node] += _sum(sums, own.width, own.first_cell + slot)
+    highest = min(own.origin + (below + 1) * own.stride - 1, LAST_BIN)
+    lowest = MISSING if above == MISSING else own.origin + above * own.stride
+    made.splits[node] = split_code(
+        lane, midway(highest, lowest, level.keys[node] & 1), missing_left
+    )
+    made.gap[node, 0], made.gap[node, 1] = highest, lowest
+
+
 @kernel
 def decide(
     level: Level,
@@ -154,31 +236,16 @@ def decide(
     widths, n_classes, n_candidates, _, lanes, origins, strides, slots = wanted
     regression, candidate = rules.criterion == SQUARED_ERROR, 0
     for index in range(len(widths)):
-        node, width, size = first_node + index, widths[index], signed(n_classes[index])
+        node, width, size = first_node + index, signed(widths[index]), signed(n_classes[index])
         totals = level.counts[level.class_start[node] :]
-        best, chosen, chosen_cell, below, above, side = -1.0, -1, 0, 0, 0, 0
+        best, lane, cut, chosen = -1.0, -1, (0, 0, 0), _Histogram(0, 0, 0, 0, 0, 0, 0)
         for at in range(candidate, candidate + n_candidates[index]):
-            reach, first_cell = level.reach[node, lanes[at]], next_cell[width]
-            next_cell[width] += slots[at] * size
-            n_bins = slots[at] - reach[MAY_MISS]
-            centre = level.amounts[node] // max(level.n_rows[node], 1)
-            n_items, n_rows, amount, lowest, highest, n_present = 0, 0, 0, -1, -1, 0
-            for channel in range(size):
-                search.totals[channel] = 0
-            for slot in range(slots[at]):
-                code, before = slot if slot < n_bins else MISSING, n_rows
-                for channel in range(size):
-                    count = _count(counts, width, first_cell + slot * size + channel)
-                    search.totals[channel] += count
-                    n_rows += count
-                    if regression:
-                        own = _sum(sums, width, first_cell + slot)
-                        search.amounts[unsigned(n_items)] = own - count * centre
-                        amount += own
-                    n_items = add_cell(search, n_items, n_rows, code, channel, count << 32)
-                occupied = (n_rows > before) & (slot < n_bins)
-                lowest = slot if occupied & (lowest < 0) else lowest
-                highest, n_present = (slot, n_rows) if occupied else (highest, n_present)
+            reach, n_slots = level.reach[node, lanes[at]], signed(slots[at])
+            codes = n_slots - reach[MAY_MISS], signed(origins[at]), signed(strides[at])
+            own = _Histogram(width, next_cell[width], size, n_slots, *codes)
+            next_cell[width] += n_slots * size
+            centre = level.amounts[node] // max(level.n_rows[node], 1) if regression else 0
+            n_items, n_rows, amount = _read_items(own, counts, sums, regression, centre, search)
             # A root's counts are only a bound until its first histogram arrives.
             if level.depths[node] == 0 and at == candidate and n_rows <= level.n_rows[node]:
                 level.n_rows[node], level.amounts[node] = n_rows, amount
@@ -187,19 +254,18 @@ def decide(
             for channel in range(size):
                 if totals[channel] != search.totals[channel] or n_rows != level.n_rows[node]:
                     return False
-            reach[MAY_MISS] = n_present < n_rows
-            if lowest < 0:
-                reach[LOW], reach[HIGH] = 1, 0
-                continue
-            reach[LOW] = max(reach[LOW], origins[at] + lowest * strides[at])
-            reach[HIGH] = min(reach[HIGH], origins[at] + (highest + 1) * strides[at] - 1)
-            purity = purity_of(search, rules.criterion, size)
-            centred = float(amount - n_rows * centre)
-            summary = Node(rules.criterion, rules.min_leaf, size, n_rows, n_rows, centred, purity)
-            gain, left_slot, right_slot, missing_left = best_cut(search, summary, n_items, best)
-            if left_slot >= 0:
-                best, chosen, chosen_cell = gain, at, first_cell
-                below, above, side = left_slot, right_slot, missing_left
+            _narrow(reach, own, search.items, n_items)
+            if _can_vary(reach):
+                centred, purity = (
+                    float(amount - n_rows * centre),
+                    purity_of(search, rules.criterion, size),
+                )
+                summary = Node(
+                    rules.criterion, rules.min_leaf, size, n_rows, n_rows, centred, purity
+                )
+                gain, below, above, missing_left = best_cut(search, summary, n_items, best)
+                if below >= 0:
+                    best, lane, cut, chosen = gain, lanes[at], (below, above, missing_left), own
         candidate += n_candidates[index]
         n_held = 0
         for channel in range(size):
@@ -207,21 +273,7 @@ def decide(
         settled = best == 0 if regression else n_held < 2
         if settled or level.n_rows[node] < rules.min_split:
             made.retry[node] = False
-        elif chosen >= 0:
-            origin, stride = origins[chosen], strides[chosen]
-            has_missing = level.reach[node, lanes[chosen], MAY_MISS]
-            for slot in range(slots[chosen]):
-                code = MISSING if has_missing and slot == slots[chosen] - 1 else slot
-                if not goes_right(code, below, side):
-                    for channel in range(size):
-                        count = _count(counts, width, chosen_cell + slot * size + channel)
-                        made.left_counts[level.class_start[node] + channel] += count
-                    if regression:
-                        made.left_amounts[node] += _sum(sums, width, chosen_cell + slot)
-            highest = min(origin + (below + 1) * stride - 1, LANE_SIZE - 2)
-            lowest = MISSING if above == MISSING else origin + above * stride
-            last_left = midway(highest, lowest, level.keys[node] & 1)
-            made.splits[node] = split_code(lanes[chosen], last_left, side)
-            made.gap[node, 0], made.gap[node, 1] = highest, lowest
+        elif lane >= 0:
+            _record_split(level, node, lane, chosen, cut, counts, sums, regression, made)
             made.gains[node], made.retry[node] = max(best, 0.0), False
     return True

@@ -157,6 +157,14 @@ def _scan(
 
 
 @inlined
+def count_present(items: Array, n_items: int) -> int:
+    """How many items come before the missing ones."""
+    while n_items and items[n_items - 1] >> BIN_SHIFT == MISSING:
+        n_items -= 1
+    return n_items
+
+
+@inlined
 def best_cut(search: Search, node: Node, n_items: int, best: float) -> tuple[float, int, int, int]:
     """The best cut of the items if it gains more than `best`.
 
@@ -164,9 +172,7 @@ def best_cut(search: Search, node: Node, n_items: int, best: float) -> tuple[flo
     missing values go left. Where the node has none, they go with the heavier side.
     """
     items = search.items
-    n_present = n_items
-    while n_present and items[n_present - 1] >> BIN_SHIFT == MISSING:
-        n_present -= 1
+    n_present = count_present(items, n_items)
     below, above, missing_left = -1, -1, 0
     for second_pass in range(2 if n_present < n_items else 1):
         start = n_present * second_pass
