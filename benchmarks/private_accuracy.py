@@ -28,7 +28,7 @@ def diffprivlib(tables, epsilon, schema, n_jobs):
     """Each site's forest at diffprivlib's defaults, 10 trees of depth 5, merged."""
     own = OwnPrivacy(Privacy(epsilon), "diffprivlib")
     sites = [Site(at, *pair, SitePolicy.open(), own_privacy=own) for at, pair in enumerate(tables)]
-    plan = Plan.of("all", n_estimators=10, epsilon=epsilon, schema=schema, n_jobs=n_jobs)
+    plan = Plan.of("all", epsilon=epsilon, schema=schema, n_jobs=n_jobs)
     return as_estimator(run_locally(sites, plan).forests["all"], n_jobs)
 
 

@@ -41,7 +41,7 @@ PUBLIC = Schema(
     (Column("age", bounds=(0.0, 100.0)), Column("ward", "category", ("west", "east"))),
     ("well", "ill"),
 )
-DESCRIBE, GROW = m.Describe("classification", ("all",)), m.Grow(10, Growth())
+DESCRIBE, GROW = m.Describe("classification", ("all",)), m.Grow(10, Growth(), any_size=True)
 
 
 def patients(n_rows, seed=0):
@@ -112,6 +112,8 @@ def test_every_draw_is_charged_and_the_budget_then_refuses(trained):
         ("joint", {"epsilon": 1, "schema": PUBLIC}, "does not take epsilon"),
         ("refit", {"epsilon": 1, "schema": PUBLIC}, "does not take epsilon"),
         ("all", {"epsilon": 1, "task": "regression"}, "classification only"),
+        ("private", {"epsilon": 1, "max_depth": 3}, "does not take max_depth"),
+        ("all", {"epsilon": 1, "criterion": "entropy"}, "does not take criterion"),
         ("private", {"epsilon": 0}, "epsilon must be"),
         ("private", {"epsilon": np.nan}, "epsilon must be"),
         ("private", {"epsilon": "1"}, "must be numbers"),
@@ -147,6 +149,15 @@ def test_merges_take_epsilon(method, settings, tmp_path):
     model = federate(TABLES, method, epsilon=2, schema=PUBLIC, policy=policy, **settings)
     assert model.score(*TEST) > 0.8 and model.federation_.epsilon == 2
     assert spent(tmp_path).rho == pytest.approx(Privacy(2).rho)
+
+
+@pytest.mark.parametrize("size", [1, 7])
+def test_a_given_size_is_kept(size, tmp_path):
+    settings = {"epsilon": 1, "schema": PUBLIC, "n_estimators": size}
+    shared = federate(TABLES[:1], "private", policy=budgeted(tmp_path), **settings)
+    merged = federate(TABLES, "all", max_depth=1, **settings)
+    assert len(shared.forest_.trees) == size and spent(tmp_path).rho == pytest.approx(CLAIM.rho)
+    assert merged.forest_.trees.sizes.tolist() == [3] * 2 * size
 
 
 def test_noise_comes_from_no_seed():

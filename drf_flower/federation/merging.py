@@ -70,6 +70,7 @@ def merge(run: Run, methods: Sequence[str]) -> Talk[dict[str, Forest]]:
     plan, ranks = run.plan, bool(set(methods) & set(POLICIES))
     at_sites, weigh = ranks and run.validation is None, plan.combiner == "wv"
     request = Grow(plan.n_estimators, plan.growth, at_sites or weigh, at_sites, weigh)
+    request = replace(request, any_size=plan.any_size)
     trees, replies = yield from collect_trees(run, request)
     everything = Forest(run.schema, trees, plan.combiner)
     if ranks and run.validation is not None:

@@ -52,6 +52,7 @@ class Grow(Message, frozen=True):
     score: bool = False  # send the trees' scores on those rows
     weigh: bool = False  # send their vote weights
     split_anyway: bool = False  # a site of one class splits at random, for other sites to refit
+    any_size: bool = False  # a private forest may choose its number of trees
 
 
 class Summed(Message, frozen=True):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from drf_flower.forest.growth import Growth, check_count
@@ -31,6 +32,7 @@ class Plan:
     seed: int
     task: Task = "classification"
     n_estimators: int = 100
+    any_size: bool = False  # n_estimators was not given, so private forests choose their own
     n_trees_per_client: int | None = None
     n_total_trees: int | None = None
     voting: str = "soft"
@@ -57,6 +59,7 @@ class Plan:
             methods=(methods,) if isinstance(methods, str) else tuple(dict.fromkeys(methods)),
             growth=Growth.of(settings.get("task") == "regression", **tree),
             seed=int(seed),
+            any_size="n_estimators" not in settings,
             **{k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()},
         )
 
@@ -87,6 +90,9 @@ class Plan:
             raise ValueError(f"{method} has no differential privacy, so it does not take epsilon")
         if self.task == "regression":
             raise ValueError("differential privacy is for classification only")
+        honoured = () if "private" in self.methods else ("max_depth",)
+        for name in msgspec.to_builtins(self.growth).keys() - honoured:
+            raise ValueError(f"a private forest shapes its own trees, so it does not take {name}")
         if self.schema:
             check_schema(self.schema)
 

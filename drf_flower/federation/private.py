@@ -9,7 +9,7 @@ from drf_flower.federation.messages import Noisy, Release
 from drf_flower.federation.plan import Plan
 from drf_flower.federation.run import Run, Talk
 from drf_flower.forest.compiled import Array
-from drf_flower.forest.growth import Growth, derive_seed
+from drf_flower.forest.growth import derive_seed
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.trees import require, within
 from drf_flower.privacy import boosting
@@ -35,10 +35,9 @@ def _pooled(run: Run, query: Query) -> Talk[Array]:
 def train(run: Run) -> Talk[Forest]:
     plan, privacy = run.plan, run.plan.privacy
     assert privacy
-    if plan.methods == ("private",) and (plan.n_estimators, plan.growth) != (100, Growth()):
-        run.note("private chooses the number and shape of its trees, so those settings are unused.")
+    size = None if plan.any_size else plan.n_estimators
     rng = np.random.default_rng(derive_seed("private", plan.seed))
-    queries = boosting.boost(run.schema, len(run.nodes), SPENDABLE * privacy.rho, rng)
+    queries = boosting.boost(run.schema, len(run.nodes), SPENDABLE * privacy.rho, rng, size)
     query = next(queries)
     try:
         while True:

@@ -126,12 +126,13 @@ class PrivateSite:
 
     def _grow(self, ask: Ask, request: Grow, privacy: Privacy, spending: Spending) -> Grown:
         sample, nothing = self._under(ask.schema), np.empty(0)
+        size = None if request.any_size else request.n_trees, request.growth.max_depth
         if self.own and self.own.engine == "diffprivlib":
-            size, delta = (request.n_trees, request.growth.max_depth), 0.0
             trees, scores = grow_with_diffprivlib(sample, privacy.epsilon, *size, spending)
+            delta = 0.0
         else:
             seed, delta = derive_seed("private site", ask.seed, self.name), privacy.delta
-            trees, scores = grow_private(sample, privacy, request.n_trees, seed, spending)
+            trees, scores = grow_private(sample, privacy, *size, seed, spending)
         trees = replace(trees, sites=(self.name,) * len(trees))
         return Grown(
             with_vote_weights(trees, scores) if request.weigh else trees,

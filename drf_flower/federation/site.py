@@ -46,7 +46,7 @@ from drf_flower.forest.model import Forest
 from drf_flower.forest.packet import Packet, pack, unpack
 from drf_flower.forest.scores import score_trees, with_vote_weights
 from drf_flower.forest.storage import save_forest
-from drf_flower.forest.trees import Trees
+from drf_flower.forest.trees import Rows, Trees
 from drf_flower.privacy.budget import NOTHING, Cost
 from drf_flower.privacy.releases import Misfit
 from drf_flower.table.reading import Reading
@@ -201,11 +201,12 @@ class Site:
         if self.estimator is not None:
             return self._grow_with_estimator(rows, training, request.n_trees, own_seed)
         targets = np.where(training, rows.targets, 0)
-        if request.split_anyway and len(rows.schema.classes) > 1 and not np.ptp(targets[training]):
+        one_class = len(rows.schema.classes) > 1 and not np.ptp(targets[training])
+        if at_random := request.split_anyway and one_class:
             targets = np.random.default_rng(own_seed).integers(2, size=len(targets))
             growth = replace(growth, max_features=1, class_weight=None)
         codes = bin_rows(rows.bins, rows.values, self.n_jobs)
-        return grow_trees(
+        trees = grow_trees(
             Binned(rows.schema, rows.bins, codes, targets, training),
             growth,
             range(request.n_trees),
@@ -215,6 +216,7 @@ class Site:
             leaf_floor=floor,
             n_jobs=self.n_jobs,
         )
+        return replace(trees, importances=Rows.empty(len(trees))) if at_random else trees
 
     def _grow_with_estimator(
         self, rows: Encoded, training: Array, n_trees: int, seed: int

@@ -3,6 +3,8 @@
 It sees only released values, so none of its choices costs privacy.
 """
 
+import math
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -10,8 +12,8 @@ from drf_flower.forest.compiled import Array
 from drf_flower.forest.model import Forest
 from drf_flower.forest.trees import Rows, Trees
 from drf_flower.privacy.guided import guided_trees
-from drf_flower.privacy.releases import UNIT, Queries, Query
-from drf_flower.privacy.sketch import by_tree, sketch
+from drf_flower.privacy.releases import UNIT, Queries, Query, check_size
+from drf_flower.privacy.sketch import Sketch, by_tree, one_leaf, sketch
 from drf_flower.table.schema import Schema
 
 _SKETCH_PARTS = 0.01, 0.04, 0.15  # of ρ; the steps share the rest equally
@@ -35,28 +37,43 @@ def _scored(trees: Trees, scores: Array) -> Trees:
     return trees.with_leaves(Rows.of(scores.astype(np.float32)))
 
 
-def boost(schema: Schema, n_sites: int, rho: float, rng: np.random.Generator) -> Queries[Forest]:
-    """Its queries cost each site `rho` in all."""
-    seen, n_classes = (yield from sketch(schema, n_sites, rho, _SKETCH_PARTS)), schema.width
+def _start(seen: Sketch, schema: Schema, most_trees: int) -> Trees:
+    """The sketch's own trees, of as many columns as fit, the most telling first."""
+    trees, scores = seen.evidence, seen.evidence.leaves.dense(schema.width)
+    spreads = np.array([own.std() for own in by_tree(trees, scores)])
+    kept = np.argsort(-spreads)[:most_trees]
+    weight = _START_WEIGHT / max(_START_WEIGHT, np.sqrt(len(kept)))  # columns repeat each other
+    return _scored(trees, weight * scores).take(kept) if len(kept) else Trees.none()
+
+
+def boost(
+    schema: Schema, n_sites: int, rho: float, rng: np.random.Generator, size: int | None = None
+) -> Queries[Forest]:
+    """Its queries cost each site `rho` in all. `size` overrides the rule's number of trees."""
+    n_classes = schema.width
+    check_size(math.ceil((size or 1) / _STEPS) * _MOST_LEAVES * n_classes)
+    seen = yield from sketch(schema, n_sites, rho, _SKETCH_PARTS)
     bias = tuple(np.log(seen.prior).tolist())
-    weight = min(1, _START_WEIGHT / np.sqrt(len(schema.columns)))  # columns repeat each other
-    model = _scored(seen.evidence, weight * seen.evidence.leaves.dense(n_classes))
+    model = _start(seen, schema, size // 2 if size else len(schema.columns))
 
     n_leaves = round(np.clip(1.5 * seen.strength**1.5, 2, _MOST_LEAVES))
-    n_values = min(_MOST_VALUES, 20 * seen.n_rows)
-    n_trees = int(np.clip(n_values / (_STEPS * n_leaves * n_classes), 1, _MOST_TREES_A_STEP))
-    step_rho = rho * (1 - sum(_SKETCH_PARTS)) / _STEPS
+    affordable = min(_MOST_VALUES, 20 * seen.n_rows) / (_STEPS * n_leaves * n_classes)
+    n_trees = (
+        size - len(model) if size else _STEPS * int(np.clip(affordable, 1, _MOST_TREES_A_STEP))
+    )
+    n_steps = min(_STEPS, n_trees)
+    step_rho = rho * (1 - sum(_SKETCH_PARTS)) / n_steps
     ease = np.clip(seen.strength / 10, 0.1, 10)
     rate = _RATE * (n_classes / 6) ** 0.8 * ease**0.2
     noise_step = _NOISE_STEP * (n_classes / 6) ** 0.3 * ease**0.1
     noise_damping = np.sqrt(n_sites / (2 * step_rho)) / noise_step
 
-    for step in range(_STEPS):
-        trees, expected = guided_trees(seen, n_trees, n_leaves, rng)
-        asked = replace(trees, importances=Rows.empty(n_trees))
-        centred = yield Query(asked, step_rho, model=model, bias=bias)
+    for step in range(n_steps):
+        trees, expected = guided_trees(seen, (n_trees + step) // n_steps, n_leaves, rng)
+        asked = replace(trees, importances=Rows.empty(len(trees)))
+        centred = yield Query(asked, step_rho, model=model or one_leaf(), bias=bias)
         sums = np.concatenate([_leaf_sums(own) for own in by_tree(trees, centred)])
         damping = expected.sum(axis=1, keepdims=True) / rate + noise_damping
-        scores = sums / (damping * n_trees * (1 + step / _STEPS))
+        scores = sums / (damping * len(trees) * (1 + step / _STEPS))
         model = Trees.join([model, _scored(trees, scores)])
     return Forest(schema, model, "softmax", bias)

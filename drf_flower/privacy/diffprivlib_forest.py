@@ -17,7 +17,7 @@ from drf_flower.privacy.local_forest import Account
 from drf_flower.privacy.releases import Sample, check_size, secret_parts
 from drf_flower.privacy.sketch import bounds_of
 
-_DEFAULT_DEPTH = 5  # diffprivlib's own
+_DEFAULT_TREES, _DEFAULT_DEPTH = 10, 5  # diffprivlib's own
 
 
 class _SystemDraws(np.random.RandomState):
@@ -50,10 +50,11 @@ def _convert(tree: Any, highs: Array) -> Trees:
 
 
 def grow_with_diffprivlib(
-    sample: Sample, epsilon: float, n_trees: int, depth: int | None, account: Account
+    sample: Sample, epsilon: float, n_trees: int | None, depth: int | None, account: Account
 ) -> tuple[Trees, Scores]:
     """Leaves hold a noisy class and no count, so there are no scores and votes weigh the same."""
-    library, schema, depth = require_diffprivlib(), sample.schema, depth or _DEFAULT_DEPTH
+    library, schema = require_diffprivlib(), sample.schema
+    n_trees, depth = n_trees or _DEFAULT_TREES, depth or _DEFAULT_DEPTH
     check_size(n_trees * 2 ** min(depth, 40) * schema.width)
     account.charge(Cost.pure(epsilon))
     lows, highs = np.array([bounds_of(column) for column in schema.columns], float).T

@@ -17,6 +17,7 @@ class _Node(NamedTuple):
     mass: Array  # the share of all rows that the sketch expects here, by class
     starts: Array  # by column: the cells that it spans
     stops: Array
+    depth: int = 0
 
 
 def _candidate(
@@ -32,14 +33,17 @@ def _candidate(
     return gain + _BALANCE * evenness / len(left), gain * total, column, at, left
 
 
-def _grow(seen: Sketch, n_leaves: int, rng: np.random.Generator) -> tuple[Trees, Array]:
+def _grow(
+    seen: Sketch, n_leaves: int, rng: np.random.Generator, depth: int | None
+) -> tuple[Trees, Array]:
     n_cells = np.array([len(edges) + 1 for edges in seen.edges])
     nodes, queue = [_Node(seen.prior, np.zeros_like(n_cells), n_cells)], [(0.0, 0)]
     children, codes = np.full((2 * n_leaves - 1, 2), -1), np.zeros(2 * n_leaves - 1, np.int32)
     features, thresholds, gains = [], [], np.zeros((1, len(n_cells)))
     while queue and len(nodes) < len(codes):
         node = nodes[parent := heapq.heappop(queue)[1]]
-        if not len(columns := np.flatnonzero(node.stops - node.starts > 1)):
+        columns = np.flatnonzero(node.stops - node.starts > 1)
+        if not len(columns) or node.depth == depth:
             continue
         # A mean of uniform draws favours the middle, the more so in small trees.
         places = rng.random((_CANDIDATES, 3 if n_leaves < 6 else 2)).mean(axis=1)
@@ -53,8 +57,8 @@ def _grow(seen: Sketch, n_leaves: int, rng: np.random.Generator) -> tuple[Trees,
         stops, starts = node.stops.copy(), node.starts.copy()
         stops[column] = starts[column] = at
         right = np.maximum(node.mass - left, 1e-30)
-        for child in (_Node(left, node.starts, stops), _Node(right, starts, node.stops)):
-            total = child.mass.sum()
+        for side in ((left, node.starts, stops), (right, starts, node.stops)):
+            child, total = _Node(*side, node.depth + 1), side[0].sum()
             heapq.heappush(queue, (child.mass @ child.mass / total - 1.1 * total, len(nodes)))
             nodes.append(child)
     order, sizes = breadth_first(children, 1)
@@ -64,8 +68,8 @@ def _grow(seen: Sketch, n_leaves: int, rng: np.random.Generator) -> tuple[Trees,
 
 
 def guided_trees(
-    seen: Sketch, n_trees: int, n_leaves: int, rng: np.random.Generator
+    seen: Sketch, n_trees: int, n_leaves: int, rng: np.random.Generator, depth: int | None = None
 ) -> tuple[Trees, Array]:
     """Trees with empty leaves, and the rows of each class that the sketch expects in each leaf."""
-    trees, masses = zip(*(_grow(seen, n_leaves, rng) for _ in range(n_trees)), strict=True)
+    trees, masses = zip(*(_grow(seen, n_leaves, rng, depth) for _ in range(n_trees)), strict=True)
     return Trees.join(trees), seen.n_rows * np.concatenate(masses)

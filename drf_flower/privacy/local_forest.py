@@ -9,7 +9,7 @@ from drf_flower.forest.scores import Scores
 from drf_flower.forest.trees import Rows, Trees
 from drf_flower.privacy.budget import SPENDABLE, Cost, Privacy
 from drf_flower.privacy.guided import guided_trees
-from drf_flower.privacy.releases import Query, Sample, release, release_parts
+from drf_flower.privacy.releases import Query, Sample, check_size, release, release_parts
 from drf_flower.privacy.sketch import Sketch, blind_sketch, by_tree, one_leaf, sketch
 
 _SKETCH_PARTS = 0.01, 0.06, 0.23  # of ρ; the leaves get the rest
@@ -45,10 +45,16 @@ def _scores(trees: Trees, evidence: Array) -> Scores:
 
 
 def grow_private(
-    sample: Sample, privacy: Privacy, most_trees: int, seed: int, account: Account
+    sample: Sample,
+    privacy: Privacy,
+    size: int | None,
+    depth: int | None,
+    seed: int,
+    account: Account,
 ) -> tuple[Trees, Scores]:
-    """Up to ten trees of class shares. `seed` picks splits, and never noise."""
+    """Trees of class shares: `size`, or else up to ten. `seed` picks splits, and never noise."""
     schema, rng = sample.schema, np.random.default_rng(seed)
+    check_size((size or 1) * _MOST_LEAVES * schema.width)
     epsilon, rho = SPENDABLE * privacy.epsilon, SPENDABLE * privacy.rho
     pure_fits, gaussian_fits = account.affords(Cost.pure(epsilon)), account.affords(Cost(rho))
     if not (pure_fits or gaussian_fits):
@@ -57,21 +63,21 @@ def grow_private(
     account.charge(Cost.pure(counting))
     n_rows = max(release_parts(sample, one_leaf(), counting, by_class=False).item(), 1)
     epsilon, rho = epsilon - counting, rho - Cost.pure(counting).rho
-    class_rows, n_trees = n_rows / schema.width, min(most_trees, _MOST_TREES)
+    class_rows, n_trees = n_rows / schema.width, size or _MOST_TREES
     pays_for_sketch = class_rows * np.sqrt(2 * rho / len(schema.columns)) > 20
     if gaussian_fits and (pays_for_sketch or not pure_fits):
         account.charge(Cost(rho))
         seen, rho = _own_sketch(sample, rho), rho * (1 - sum(_SKETCH_PARTS))
         noise = np.sqrt(n_trees / (2 * rho))
         n_leaves = round(np.clip(n_rows / noise, 4, _MOST_LEAVES))
-        trees, expected = guided_trees(seen, n_trees, n_leaves, rng)
+        trees, expected = guided_trees(seen, n_trees, n_leaves, rng, depth)
         counts = release(sample, Query(trees, rho))
     else:  # with few rows, one Laplace release is the cheapest
         account.charge(Cost.pure(epsilon))
-        n_trees = round(np.clip(np.sqrt(class_rows * epsilon / 10), 1, n_trees))
+        n_trees = size or round(np.clip(np.sqrt(class_rows * epsilon / 10), 1, n_trees))
         noise = np.sqrt(2) / epsilon
         n_leaves = round(np.clip(n_rows / n_trees / noise, 4, _MOST_LEAVES))
-        trees, expected = guided_trees(blind_sketch(schema, n_rows), n_trees, n_leaves, rng)
+        trees, expected = guided_trees(blind_sketch(schema, n_rows), n_trees, n_leaves, rng, depth)
         counts = release_parts(sample, trees, epsilon)
     evidence = np.maximum(counts - noise, 0) + 1e-6 * counts  # the second term breaks ties
     evidence = np.maximum(evidence + noise * expected / expected.sum(1, keepdims=True), 1e-12)

@@ -6,7 +6,7 @@ import numpy as np
 
 from drf_flower.privacy.releases import Misfit, Sample
 from drf_flower.privacy.sketch import check_schema
-from drf_flower.table.encoding import in_schema_order, as_table, encode
+from drf_flower.table.encoding import as_table, encode, in_schema_order
 from drf_flower.table.labels import positions
 from drf_flower.table.schema import Column, Schema
 
