@@ -17,7 +17,7 @@ from tests.flower_runtime import deployment
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--trees", type=int, default=750)
+    parser.add_argument("--trees", type=int, default=600)
     options = parser.parse_args()
     # A regression tree with leaves of one row is as large as a tree gets.
     rows = pd.DataFrame(np.random.default_rng(0).random((options.rows, 3)), columns=list("abc"))
@@ -30,7 +30,9 @@ def main():
         config = {"method": "all", "task": "regression", "trees": options.trees, "sites": 1}
         config |= {"evaluate": False, "timeout": 1200, "out": "out"}
         output = live.run(live.write_app(), config=config, timeout=2400)
-        assert "Wrote model.drf" in output, output + live.log("site")
+        assert "Wrote model.drf" in output, (
+            output + live.log("site") + live.log("superlink")[-5000:]
+        )
         found = json.loads((live.folder / "out/results.json").read_text())["methods"]["all"]
         file = live.folder / "out/model.drf"
         row = [

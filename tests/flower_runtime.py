@@ -227,7 +227,7 @@ def simulation(tmp_path):
 
 
 @contextmanager
-def deployment(tmp_path):
+def deployment(tmp_path, *superlink_options):
     """Yields a `Deployment`: a SuperLink with TLS and node authentication, behind nginx."""
     nginx = find_nginx()
     with ExitStack() as cleanup:
@@ -237,7 +237,7 @@ def deployment(tmp_path):
             runtime.superlink_port,
             *("--ssl-ca-certfile", certificates.authority),
             *("--ssl-certfile", certificates.server, "--ssl-keyfile", certificates.server_key),
-            *("--enable-supernode-auth", "--database", runtime.folder / "state.db"),
+            *("--enable-supernode-auth", *superlink_options),
             "--disable-runtime-dependency-installation",
         )
         config = write_proxy_config(

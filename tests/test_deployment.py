@@ -171,6 +171,9 @@ def test_a_site_with_a_budget_answers_only_private_runs(train, command):
         train(stock_nodes("ab", **budget))
     results = train(stock_nodes("ab", **budget), method="private", epsilon=1, schema="schema.json")
     assert results["methods"]["private"]["epsilon"] == 1
+    options = "--epsilon 2 --schema schema.json"
+    assert "spent 0%" not in command(f"{SITE} {options} --name a")
+    assert "spent 0%" in command(f"{SITE} {options} --name new")
 
 
 @pytest.mark.parametrize(
@@ -179,7 +182,7 @@ def test_a_site_with_a_budget_answers_only_private_runs(train, command):
         ({"method": "joint"}, "Site a: its operator has not allowed"),
         ({"method": "best"}, "the method must be one of"),
         ({"trees": "many"}, "trees"),
-        ({"epsilon": 1}, 'method="private"'),
+        ({"method": "private"}, "needs epsilon"),
         ({"validation": "absent.csv", "target": "y"}, "the SuperLink's folder"),
         ({"sites": 5, "min-sites": 4, "timeout": 0.1}, "3 nodes connected"),
     ],

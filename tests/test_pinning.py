@@ -3,8 +3,10 @@
 import http.client
 import json
 import signal
+import sqlite3
 import ssl
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -98,7 +100,7 @@ def write_apps(folder):
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
-    with deployment(tmp_path_factory.mktemp("deployment")) as runtime:
+    with deployment(tmp_path_factory.mktemp("deployment"), "--database", "state.db") as runtime:
         write_apps(runtime.folder)
         yield runtime
 
@@ -149,6 +151,18 @@ def test_a_node_signs_off_when_stopped_and_can_start_again(live):
         assert node.wait(15) == 0
         assert "Traceback" not in live.log("restarted")
     assert "online" not in {node["status"] for node in listed(live, "supernode", "list")["nodes"]}
+
+
+@pytest.mark.slow
+def test_a_node_outlasts_a_locked_database(live):
+    node = live.start_pinned_node("patient", "site_client:app")
+    live.wait_for_sites("patient")
+    with closing(sqlite3.connect(live.folder / "state.db", timeout=30)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        wait_until(lambda: "retrying" in live.log("patient"), "a failed poll", timeout=60)
+    [[reply]], _ = run_other_app(live)
+    assert reply["pid"] == node.pid
+    stop(node)
 
 
 @pytest.mark.slow

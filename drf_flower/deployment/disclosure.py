@@ -1,7 +1,9 @@
 """What a site's operator is told before anything leaves."""
 
 from drf_flower.federation.policy import LEAST_MASKED_SITES
+from drf_flower.federation.private_site import GUARDED_RUN_LIMIT
 from drf_flower.federation.site import Site
+from drf_flower.privacy.budget import Ledger, Privacy
 from drf_flower.report.wording import cell, some
 from drf_flower.table.schema import Task
 
@@ -11,8 +13,12 @@ def disclosure(site: Site, task: Task) -> str:
     policy, own = site.policy, site.holding.describe(task)
     lines = [f"Site {site.name} has {len(site.holding.table):,} rows. The coordinator can get:"]
     if policy.budget:
-        epsilon, delta = policy.budget
-        lines += [f"- its name, and noisy counts, up to ε = {epsilon:g} and δ = {delta:g} in all"]
+        budget = Privacy.of(*policy.budget)
+        spent = Ledger(policy.file("ledger.json"), site.name, budget).spent()
+        lines += [
+            f"- its name, and the results of private runs, up to {budget} in all",
+            f"It has spent {spent.rho / budget.rho:.0%} of that budget, counted in zCDP.",
+        ]
     else:
         lines += [
             "- its name, its row count and its options for reading the file",
@@ -25,6 +31,7 @@ def disclosure(site: Site, task: Task) -> str:
             *([f"- the classes: {some(own.classes)}"] if own.classes else []),
             f"- trees, with {policy.leaf_floor} or more rows behind each leaf",
             "- counts of right and wrong predictions on held-out rows",
+            f"- the results of private runs, up to {GUARDED_RUN_LIMIT} for each",
             "Without a privacy budget, trees still reveal something about the rows.",
         ]
         if own.withheld:

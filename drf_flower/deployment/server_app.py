@@ -64,8 +64,6 @@ def _existing(path: str) -> Path:
 
 
 def _strategy(settings: RunSettings, reading: Reading, model_file: Path) -> DeployedForest:
-    if settings.epsilon is not None and settings.method != "private":
-        raise ValueError(f'epsilon has no effect on {settings.method}: set method="private"')
     chosen: dict[str, Any] = {
         "task": settings.task,
         "timeout": settings.timeout,

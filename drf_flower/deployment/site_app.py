@@ -42,10 +42,11 @@ class SiteSettings(msgspec.Struct, frozen=True, rename="kebab", forbid_unknown_f
     schema: str | None = None
 
     @property
-    def site_name(self) -> str:
+    def site_name(self) -> str | None:
         """A file's name may be telling, so the default is a lasting pseudonym."""
-        if self.name:
-            return self.name
+        # The ledger goes by name, so with a budget the client picks one that no move can change.
+        if self.name or self.epsilon is not None:
+            return self.name or None
         seed = derive_seed(str(Path(self.data).resolve()), secret=SitePolicy().load_secret())
         return f"site-{seed % 16**8:08x}"
 

@@ -35,11 +35,18 @@ _RUNS_REMEMBERED = 16  # nodes are not told when a run ends
 _log = logging.getLogger("flwr")
 
 
-class _ClientWithoutRedirects(FleetHttpClient):
-    """Flower's own client would let the coordinator aim requests at the site's network."""
+def _retry_polls(response: httpx.Response) -> None:
+    """A SuperLink answers 500 while a large model locks its database, which would end the node."""
+    polling = response.url.path.endswith(("/pull-messages", "/send-node-heartbeat"))
+    if polling and response.status_code == httpx.codes.INTERNAL_SERVER_ERROR:
+        response.status_code = httpx.codes.SERVICE_UNAVAILABLE
 
+
+class _SiteClient(FleetHttpClient):
     def __enter__(self) -> Self:
+        # Redirects would let the coordinator aim requests at the site's network.
         self._client.follow_redirects = False
+        self._client.event_hooks["response"].append(_retry_polls)
         return self
 
 
@@ -94,7 +101,7 @@ def _serve(
     node_config: UserConfig,
 ) -> None:
     """Returns only after a connection error, which Flower logs and swallows."""
-    fleet.FleetHttpClient = _ClientWithoutRedirects  # type: ignore[attr-defined]
+    fleet.FleetHttpClient = _SiteClient  # type: ignore[attr-defined]
     with fleet.http_request_response(superlink, False, trusted, (key, key.public_key())) as calls:
         node_id, receive, send, _get_run, _get_bundle, pull, push, confirm = calls
         _log.info("Connected to %s as node %s", superlink, node_id)
