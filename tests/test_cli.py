@@ -123,6 +123,17 @@ def test_different_labels_are_shown_and_warned_of(run, files):
     assert results()["sites"]["c"]["classes"] == ["no", "severe", "yes"]
 
 
+@pytest.mark.parametrize("options", [(), ("--site-column", "place")])
+def test_columns_may_be_empty_at_one_site(run, options):
+    patients(0).assign(place="a").to_csv("a.csv", index=False)
+    patients(1).assign(place="b", ward=None, seen=None).to_csv("b.csv", index=False)
+    task = ("--target", "ill", "--method", "joint", *QUICK, "--out", "out")
+    assert "'ward' has no values" in run("simulate", "a.csv", "b.csv", *task, *options).err
+    kinds = {column.name: column.kind for column in load("out/model.drf").forest_.schema.columns}
+    assert (kinds["ward"], kinds["seen"]) == ("category", "date")
+    assert results()["sites"]["b"]["own"]["accuracy"] > 0.5
+
+
 def test_baselines_do_not_learn_from_identifiers(run):
     table = patients(0, 400).assign(ill=np.repeat(["no", "yes"], 200))
     table.to_csv("a.csv", index=False)
@@ -238,6 +249,7 @@ def test_private_training_from_a_drafted_schema(run, files):
         ("simulate a.csv --target ill --site-column ward --sites 2", "--site-column makes"),
         ("simulate a.csv b.csv --target ill --sites 3", "each file is a site"),
         ("simulate a.csv --target ill --sites 5000", "limit of 1,000"),
+        ("simulate a.csv --target ill --sites 50", "no site has the 5 training rows"),
         ("predict a.csv b.csv", "not a drf-flower model"),
         ("predict none.drf a.csv", "none.drf"),
         ("predict model.drf text.csv", "line 2: 'old' in column 'age'"),

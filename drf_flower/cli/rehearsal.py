@@ -182,6 +182,8 @@ def rehearse(
     if "schema" in settings:
         settings = {**settings, "schema": _public_schema(settings["schema"], sources)}
     plan = Plan.of(methods, seed, task=split.task, validation=split.validation, **settings)
+    if max(len(y) for _, y in split.train.values()) < rules.leaf_floor:
+        raise ValueError(f"no site has the {rules.leaf_floor} training rows that a leaf needs")
     out.mkdir(parents=True, exist_ok=True)
     _announce(sources)
     secret = f"rehearsal {seed}".encode()
@@ -224,12 +226,14 @@ def _public_schema(path: Path, sources: Sources) -> Schema:
 
 
 def _on_columns_of(forest: Forest, split: Split) -> Split:
-    """Baselines must not learn from what the federation left out, such as identifiers."""
-    used = set(map(fold, forest.schema.names))
-    train = {
-        site: (X[[name for name in X.columns if fold(name) in used]], y)
-        for site, (X, y) in split.train.items()
-    }
+    """Baselines get the federation's columns: no identifiers, and empty ones of the right kind."""
+    kinds = {fold(column.name): column.kind for column in forest.schema.columns}
+    dtypes = {"category": "category", "date": "datetime64[us]"}
+    train = {}
+    for site, (X, y) in split.train.items():
+        used = {name: kinds[fold(name)] for name in X.columns if fold(name) in kinds}
+        retyped = {name: dtypes[kind] for name, kind in used.items() if kind in dtypes}
+        train[site] = X[list(used)].astype(retyped), y
     return replace(split, train=train)
 
 
