@@ -1,6 +1,7 @@
 """The ClientApp of every experiment. Each worker process imports it, so it imports little."""
 
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,21 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from drf_flower.client import ForestClient
+from drf_flower.federation.holding import log
 from drf_flower.federation.policy import SitePolicy
 
 SEAT = "seat"  # the record that tells a node which site it is, and where its rows are
 TARGET = ""  # the file reader gives no feature an empty name
 
 app = ClientApp()
+_said: set[str] = set()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """An experiment trains many times on the same rows, and one warning about them is enough."""
+    new = record.getMessage() not in _said
+    _said.add(record.getMessage())
+    return new
 
 
 @functools.lru_cache(maxsize=1)
@@ -36,4 +46,8 @@ def train(message: Message, context: Context) -> Message:
         clients[file] = ForestClient(
             X, y, name=seat["site"], policy=SitePolicy.open(), n_jobs=cores
         )
-    return clients[file].handle(message, context)
+    log.addFilter(_is_news)
+    try:
+        return clients[file].handle(message, context)
+    finally:
+        log.removeFilter(_is_news)
