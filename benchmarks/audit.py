@@ -2,21 +2,25 @@
 
 import argparse
 import importlib.util
+import sys
 from functools import partial
+from pathlib import Path
 
-from tests import auditing
+# Not `tests.auditing`: diffprivlib installs a package of that name.
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import auditing
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=2000, help="runs on each table")
+    parser.add_argument("--trials", type=int, default=4000, help="runs on each table")
     trials = parser.parse_args().trials
     audits = {
-        f"one release of {name}": partial(auditing.audit_queries, queries, 10 * trials)
+        f"one release of {name}": partial(auditing.audit_queries, queries, 5 * trials)
         for name, queries in auditing.single_queries().items()
     }
     audits["all of `private`"] = partial(auditing.audit_queries, auditing.whole_run(), trials)
-    audits["a local forest"] = partial(auditing.audit_local_forest, trials)
+    audits["a local forest"] = partial(auditing.audit_local_forest, trials // 8)
     print("| Attack on | As shipped | A fifth of the noise |\n| --- | --- | --- |")
     rows = []
 
@@ -29,7 +33,7 @@ def main():
             weakened = audit()
         report(name, audit(), weakened)
     if importlib.util.find_spec("diffprivlib"):
-        audit = partial(auditing.audit_local_forest, trials, "diffprivlib")
+        audit = partial(auditing.audit_local_forest, trials // 8, "diffprivlib")
         report("diffprivlib's forest", audit(epsilon=1), audit(epsilon=5))
     if not all(rows):
         raise SystemExit(

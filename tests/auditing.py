@@ -75,8 +75,8 @@ def single_queries():
 
 
 def whole_run():
-    """The queries of a real run of `private`."""
-    queries = boost(SCHEMA, 1, CLAIM.rho, np.random.default_rng(0))
+    """The queries of a real run of `private`, with one tree a step."""
+    queries = boost(SCHEMA, 1, CLAIM.rho, np.random.default_rng(0), size=25)
     asked = [next(queries)]
     try:
         while True:

@@ -136,6 +136,7 @@ class PrivateSite:
         trees = replace(trees, sites=(self.name,) * len(trees))
         return Grown(
             with_vote_weights(trees, scores) if request.weigh else trees,
-            *(scores[:2] if request.score else (nothing, nothing)),
+            scores.accuracy if request.score else nothing,
+            scores.weighted_accuracy if request.score else nothing,
             guarantee=(privacy.epsilon, delta),
         )

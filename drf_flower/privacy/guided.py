@@ -57,8 +57,10 @@ def _grow(
         stops, starts = node.stops.copy(), node.starts.copy()
         stops[column] = starts[column] = at
         right = np.maximum(node.mass - left, 1e-30)
-        for side in ((left, node.starts, stops), (right, starts, node.stops)):
-            child, total = _Node(*side, node.depth + 1), side[0].sum()
+        parted = node._replace(depth=node.depth + 1)
+        sides = parted._replace(mass=left, stops=stops), parted._replace(mass=right, starts=starts)
+        for child in sides:
+            total = child.mass.sum()
             heapq.heappush(queue, (child.mass @ child.mass / total - 1.1 * total, len(nodes)))
             nodes.append(child)
     order, sizes = breadth_first(children, 1)
