@@ -5,6 +5,7 @@ Both use one SuperLink with TLS behind nginx, and four pinned nodes that are alr
 
 import argparse
 import json
+import shutil
 import statistics
 import time
 from pathlib import Path
@@ -14,25 +15,7 @@ from benchmarks.datasets import DATA
 from benchmarks.timing import print_table
 from tests.flower_runtime import HOSPITALS, deployment, stop
 
-IDLE_APP = """
-from flwr.app import Message, RecordDict
-from flwr.clientapp import ClientApp
-from flwr.serverapp import ServerApp
-
-client = ClientApp()
-server = ServerApp()
-
-@client.train()
-def train(message, context):
-    return Message(RecordDict(), reply_to=message)
-
-@server.main()
-def main(grid, context):
-    for _ in range({rounds}):
-        asked = [Message(RecordDict(), node, "train") for node in grid.get_node_ids()]
-        assert sum(reply.has_content() for reply in grid.send_and_receive(asked)) == 4
-    print("All rounds done")
-"""
+IDLE = Path(__file__).with_name("idle")
 READING = "--target num --label 0=absent --label 1,2,3,4=present --missing chol=0"
 
 
@@ -68,10 +51,10 @@ def main():
         results = json.loads((live.folder / "out/results.json").read_text())
         rounds = results["methods"][options.method]["rounds"] + 1  # and the evaluation
 
-        for module in (app / "forest_app.py", live.folder / "idle.py"):
-            module.write_text(IDLE_APP.format(rounds=rounds))
+        shutil.copy(IDLE / "idle.py", live.folder)
         nodes = [live.start_pinned_node(name, "idle:client") for name in HOSPITALS]
-        idle = time_runs(live, nodes, app, None, "All rounds done", options.repeats)
+        config = {"rounds": rounds, "nodes": len(nodes)}
+        idle = time_runs(live, nodes, IDLE, config, "all rounds done", options.repeats)
     runs = ("First run", f"Median of the next {options.repeats}")
     print_table(
         [options.method, "Rounds", "drf-flower (s)", "Idle app (s)", "Ratio"],
