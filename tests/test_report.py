@@ -172,3 +172,10 @@ def test_a_run_without_methods_shows_only_what_it_has(tmp_path):
 def test_results_import_without_the_plotting_libraries():
     code = "import sys, drf_flower.report.results; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_calibration_points_stand_on_enough_rows(tmp_path):
+    shares = np.repeat([0.05, 0.35, 0.55, 0.75, 0.95], [20, 1, 11, 15, 2])
+    counts = tally(np.column_stack([1 - shares, shares]), (shares > 0.5).astype(int))
+    page = Page(Results(title="Run", methods={"all": Method(tally=counts)}), tmp_path)
+    assert "behind a point has 12 of the 49 test rows" in page.text

@@ -17,6 +17,7 @@ from drf_flower.report.results import Method, Results, site_summaries
 
 _TOP_FEATURES = 20
 _TOP_MISTAKES = 10
+_POINT_ROWS = 10  # a calibration point on fewer is mostly noise, and joins its neighbour
 _MATRIX_AS_TABLE = 10
 _MATRIX_CLASSES = 250
 
@@ -113,8 +114,14 @@ def _class_detail(method: Method, classes: Sequence[Any]) -> dict[str, Any] | No
 
 def _calibration(counts: Tally, labels: list[str]) -> Lines:
     binary = len(labels) == 2
-    points = [(total / rows, hits / rows) for rows, total, hits in counts.calibration]
-    fewest = min((rows for rows, _, _ in counts.calibration), default=0)
+    groups: list[Any] = []
+    for group in sorted(counts.calibration, key=lambda group: group[1] / group[0]):
+        short = bool(groups) and groups[-1][0] < _POINT_ROWS
+        groups.append(np.add(groups.pop() if short else 0, group))
+    if len(groups) > 1 and groups[-1][0] < _POINT_ROWS:
+        groups[-2:] = [groups[-2] + groups[-1]]
+    points = [(float(total / rows), float(hits / rows)) for rows, total, hits in groups]
+    fewest = min((int(rows) for rows, _, _ in groups), default=0)
     return Lines(
         "Calibration",
         f"Predicted probability of {labels[1] if binary else 'the predicted class'}",
