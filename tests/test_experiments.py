@@ -145,7 +145,8 @@ def test_exp2_shows_that_a_slice_generalises_badly(wine, tmp_path):
 
 
 def test_exp4_gains_accuracy_with_epsilon(tmp_path):
-    results, _ = outcome(exp4.privacy_sweep, 2, tmp_path, epsilons="0.01, 10", n_estimators=5)
+    changes = {"epsilons": "0.01, 10", "n_estimators": 5, "criterion": "entropy"}
+    results, _ = outcome(exp4.privacy_sweep, 2, tmp_path, **changes)
     found, policy = accuracies(results), results.extra["best_policy"]
     for name in ("mean_site", policy, "private"):
         assert found[f"{name}@0.01"] < found[f"{name}@10"]

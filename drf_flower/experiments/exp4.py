@@ -27,6 +27,8 @@ def privacy_sweep(settings: Settings, nodes: Nodes) -> Outcome:
     merging = settings.training | {"validation": split.validation}
     plain = nodes.train(split.train, POLICIES, **merging)
     policy = best(split, plain)
+    # A private forest chooses its own size and splits, to suit its budget.
+    merging = {k: v for k, v in merging.items() if k not in ("n_estimators", "criterion")}
     # The validation rows are the server's own, so they can stand in for public ones.
     schema = replace(Schema.infer(*split.validation), classes=split.classes)
     at: dict[float, dict[str, Method]] = {}
