@@ -6,15 +6,12 @@ from typing import Any
 import msgspec
 import numpy as np
 import onnx
-import pyarrow as pa
 from onnx import TensorProto, helper, numpy_helper
 
 from drf_flower.forest.compiled import Array
 from drf_flower.forest.model import Forest
 from drf_flower.forest.trees import starts_of, stretches
-from drf_flower.table import cells
-from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Column, Schema, refuse_past
+from drf_flower.table.schema import Schema, refuse_past
 
 # The newer TreeEnsemble operator gives a leaf one class only, so the older one is used.
 _OPSETS = {"": 17, "ai.onnx.ml": 3}
@@ -112,19 +109,8 @@ def _inputs(graph: _Graph, schema: Schema) -> str:
     return graph.add("Concat", *encoded, axis=1)
 
 
-def _markers(column: Column, reading: Reading) -> list[float]:
-    """The encoded values that --missing names. A marked category has no code to begin with."""
-    texts = [cells.spell(marker, ",") for marker in reading.markers(column.name)]
-    if not texts or column.kind == "category":
-        return []
-    if column.kind == "number":
-        return list(cells.to_numbers(pa.chunked_array([texts]), ".", False))
-    dates = cells.to_dates(pa.chunked_array([texts]), reading.dates or "dmy")
-    return list((dates - np.datetime64(0, "D")) / np.timedelta64(1, "D"))
-
-
 def _without_markers(graph: _Graph, values: str, schema: Schema) -> str:
-    markers = [_markers(column, schema.reading or Reading()) for column in schema.columns]
+    markers = [schema.markers.get(at, []) for at in range(len(schema.columns))]
     for at in range(max(map(len, markers))):
         row = [own[at] if at < len(own) else np.nan for own in markers]
         values = graph.add("Where", graph.add("Equal", values, row), np.nan, values)

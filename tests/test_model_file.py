@@ -10,8 +10,10 @@ from tables import contents, curve, deal, patients
 
 from drf_flower import RandomForestClassifier, RandomForestRegressor, Schema, federate, load
 from drf_flower.forest import storage
+from drf_flower.forest.estimators import as_estimator
 from drf_flower.forest.model import Forest
 from drf_flower.forest.packet import Packet, pack, unpack
+from drf_flower.table.reading import Reading
 
 X, y = patients()
 
@@ -99,6 +101,12 @@ def test_any_changed_array_is_refused_or_predicts_probabilities(model, data):
     except ValueError:
         return
     assert np.allclose(forest.outputs(np.random.default_rng(0).normal(size=(50, 4))).sum(axis=1), 1)
+
+
+def test_a_model_applies_the_missing_markers_that_it_was_trained_with(model):
+    schema = replace(model.forest_.schema, reading=Reading(missing={"DOSE": ("-99", "n/a")}))
+    marked = as_estimator(replace(model.forest_, schema=schema))
+    assert np.array_equal(marked.predict_proba(X.fillna({"dose": -99})), model.predict_proba(X))
 
 
 def test_a_schema_is_a_file_that_people_can_edit(tmp_path):

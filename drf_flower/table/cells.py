@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from drf_flower.table.reading import Reading
 from drf_flower.table.schema import Kind
 
 MISSING = ["", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N"]
@@ -201,3 +202,12 @@ def _bare(text: pa.ChunkedArray, drop_symbols: bool) -> pa.ChunkedArray:
 
 def _matches(text: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
     return pc.match_substring_regex(text, f"^({pattern})$")
+
+
+def encoded_markers(reading: Reading, name: str, kind: str) -> list[float]:
+    """A number or date column's missing markers, as a model's input spells them."""
+    texts = pa.chunked_array([[spell(marker, ",") for marker in reading.markers(name)]])
+    if kind == "number":
+        return list(to_numbers(texts, ".", False))
+    dates = to_dates(texts, reading.dates or "dmy")
+    return list((dates - np.datetime64(0, "D")) / np.timedelta64(1, "D"))

@@ -147,9 +147,9 @@ def _encode_column(column: Column, series: Any) -> Any:
 
 
 def encode(schema: Schema, X: Any, owner: str = "the schema") -> Matrix:
-    """X as floats in the schema's column order. Missing cells and unseen categories are NaN."""
+    """X as floats in the schema's column order. Missing, marked and unseen values are NaN."""
     table = in_schema_order(schema, as_table(X), owner)
-    if schema.all_numbers and _is_numeric(table):
+    if schema.all_numbers and not schema.markers and _is_numeric(table):
         if not isinstance(table, np.ndarray):
             dtypes = set(table.dtypes.values)
             single = dtypes == {np.dtype(np.float32)}
@@ -163,4 +163,6 @@ def encode(schema: Schema, X: Any, owner: str = "the schema") -> Matrix:
     values = np.empty(table.shape, order="F")
     for at, (_, series) in enumerate(table.items()):
         values[:, at] = _encode_column(schema.columns[at], series)
+    for at, markers in schema.markers.items():
+        values[np.isin(values[:, at], markers), at] = np.nan
     return values

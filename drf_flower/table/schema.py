@@ -93,6 +93,19 @@ class Schema(
     def all_numbers(self) -> bool:
         return all(column.kind == "number" for column in self.columns)
 
+    @cached_property
+    def markers(self) -> dict[int, list[float]]:
+        """By column, the values that stand for missing. A marked category has no code anyway."""
+        if not self.reading or not self.reading.missing:
+            return {}
+        from drf_flower.table.cells import encoded_markers
+
+        return {
+            at: encoded_markers(self.reading, column.name, column.kind)
+            for at, column in enumerate(self.columns)
+            if column.kind != "category" and self.reading.markers(column.name)
+        }
+
     @property
     def width(self) -> int:
         """How many numbers a prediction has."""
