@@ -98,17 +98,17 @@ def test_exp3_on_a_file_for_regression(tmp_path):
     assert load(tmp_path / "model.drf").forest_.schema.reading.drop == ("s1", "s2")
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"data": "absent.csv"}, "absent.csv does not exist. Flower keeps the working directory"),
-        ({"target": ""}, "needs target="),
-        ({"data": ""}, "needs data="),
-        ({"n_estimators": "many"}, "n-estimators"),
-        ({"methods": "best"}, "the method must be one of"),
-        ({"site_column": "cellar"}, "3 sites but 2 Flower nodes.*num-supernodes=3"),
-    ],
-)
+BAD_CONFIGS = {
+    "absent.csv does not exist. Flower keeps the working directory": {"data": "absent.csv"},
+    "needs target=": {"target": ""},
+    "needs data=": {"data": ""},
+    "n-estimators": {"n_estimators": "many"},
+    "the method must be one of": {"methods": "best"},
+    "3 sites but 2 Flower nodes.*num-supernodes=3": {"site_column": "cellar"},
+}
+
+
+@pytest.mark.parametrize(("message", "changes"), BAD_CONFIGS.items())
 def test_bad_run_config_names_its_cause(wine, tmp_path, changes, message):
     with pytest.raises(ValueError, match=message):
         outcome(exp3.compare_methods, 2, tmp_path, **wine | changes)
