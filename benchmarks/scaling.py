@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from benchmarks.timing import print_table
 from drf_flower.synthetic import Synthetic
 
 MPIRUN = shutil.which("mpirun", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
@@ -56,12 +57,6 @@ def run_jobs(given, n_jobs, n_ranks, trees):
 
 def seconds(runs, phase):
     return median(max(rank["phases"][phase]["seconds"] for rank in run["ranks"]) for run in runs)
-
-
-def print_table(columns, rows):
-    for row in (columns, ["---"] * len(columns), *rows):
-        print("|", " | ".join(f"{v:.3f}" if isinstance(v, float) else str(v) for v in row), "|")
-    print()
 
 
 def projection(given, one, two):
