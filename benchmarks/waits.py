@@ -38,7 +38,7 @@ def sites_of(X, y, n_sites):
 
 def beside(what, ours, peer_name, peer, **timing):
     own, other = fastest(ours, **timing)[0], fastest(peer, **timing)[0]
-    return what, f"{own * 1000:.4g}", peer_name, f"{other * 1000:.4g}", f"{other / own:.1f}x"
+    return what, f"{own * 1000:,.1f}", peer_name, f"{other * 1000:,.1f}", f"{other / own:.1f}x"
 
 
 def models(folder):

@@ -183,6 +183,16 @@ def test_frames_with_text_and_missing_values_match_by_name():
         model.predict(new.assign(age="old"))
 
 
+@pytest.mark.parametrize("prepare", [pd.DataFrame.copy, pd.DataFrame.convert_dtypes])
+def test_a_row_gets_the_same_answer_alone_as_among_many(prepare):
+    X, y = patients(80)
+    X["ward"] = X.ward.map({"east": "nan", "north": "None", "south": 1.0, "west": None})
+    X = prepare(X.assign(code=pd.Categorical(X.age // 30 * 1.0)))
+    model = forest().fit(X, y)
+    alone = np.vstack([model.predict_proba(X[at : at + 1]) for at in range(80)])
+    assert np.array_equal(alone, model.predict_proba(X))
+
+
 def test_dates_are_ordered():
     days = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=100)})
     model = forest().fit(days, np.arange(100) >= 50)

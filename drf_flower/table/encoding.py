@@ -4,6 +4,7 @@ pandas is imported only where a table needs it, since it would slow every start-
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from drf_flower.table.reading import fold
 from drf_flower.table.schema import Column, Schema, as_text, refuse_past, sorted_categories
 
 Matrix = NDArray[np.floating[Any]]
+_FEW_ROWS = 32
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
@@ -146,6 +148,24 @@ def _encode_column(column: Column, series: Any) -> Any:
         raise ValueError(f"column {column.name!r} holds a value that is no {column.kind}") from None
 
 
+def _encode_frame(schema: Schema, frame: Any) -> Matrix:
+    values = np.empty(frame.shape, order="F")
+    if len(frame) <= _FEW_ROWS:
+        # pandas takes longer to hand out a column than Python takes to read a few cells.
+        with suppress(TypeError, ValueError):  # dates and faults take the way below
+            for at, cells in enumerate(frame.to_numpy(dtype=object).T.tolist()):
+                if (column := schema.columns[at]).kind == "category":
+                    cells = [
+                        None if cell is None or cell != cell else column.codes.get(as_text(cell))
+                        for cell in cells
+                    ]
+                values[:, at] = cells
+            return values
+    for at, (_, series) in enumerate(frame.items()):
+        values[:, at] = _encode_column(schema.columns[at], series)
+    return values
+
+
 def encode(schema: Schema, X: Any, owner: str = "the schema") -> Matrix:
     """X as floats in the schema's column order. Missing, marked and unseen values are NaN."""
     table = in_schema_order(schema, as_table(X), owner)
@@ -160,9 +180,7 @@ def encode(schema: Schema, X: Any, owner: str = "the schema") -> Matrix:
         import pandas as pd
 
         table = pd.DataFrame(table)
-    values = np.empty(table.shape, order="F")
-    for at, (_, series) in enumerate(table.items()):
-        values[:, at] = _encode_column(schema.columns[at], series)
+    values = _encode_frame(schema, table)
     for at, markers in schema.markers.items():
         values[np.isin(values[:, at], markers), at] = np.nan
     return values
