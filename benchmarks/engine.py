@@ -74,14 +74,14 @@ class Ydf:
 
 def onnx_seconds(model, rows, n_jobs):
     # The converter takes minutes on larger forests.
-    if sum(tree.tree_.value.size for tree in model) > 4e6:
+    if sum(tree.tree_.value.size for tree in model) > 1.5e6:
         return np.inf
     options = {"zipmap": False} if hasattr(model, "classes_") else None
     graph = skl2onnx.to_onnx(model, rows[:1], options=options, target_opset=17)
     threads = onnxruntime.SessionOptions()
     threads.intra_op_num_threads = n_jobs
     session = onnxruntime.InferenceSession(graph.SerializeToString(), threads)
-    return fastest(lambda: session.run(None, {"X": rows}))[0]
+    return fastest(lambda: session.run(None, {"X": rows}), patience=0.5)[0]
 
 
 def measure(library, X, y, settings):
@@ -93,10 +93,14 @@ def measure(library, X, y, settings):
     kind(**settings).fit(datasets.take(X, few), y[few]).predict(datasets.take(X, few))
     with peak_megabytes() as memory:
         first, model = fastest(lambda: kind(**settings).fit(X, y), repeats=1, least=0)
-    fit = min(first, fastest(lambda: kind(**settings).fit(X, y), 2)[0]) if first < 1.5 else first
+    fit = min(first, fastest(lambda: kind(**settings).fit(X, y), 2)[0]) if first < 0.7 else first
     n_rows = max(len(truth), min(PREDICTED_ROWS, PREDICTED_CELLS // X.shape[1]))
-    rows = datasets.take(new, np.arange(n_rows) % len(truth))
-    found = {"fit": fit, "memory": memory[0], "predict": fastest(lambda: model.predict(rows))[0]}
+    rows = datasets.take(new, np.random.default_rng(0).integers(len(truth), size=n_rows))
+    found = {
+        "fit": fit,
+        "memory": memory[0],
+        "predict": fastest(lambda: model.predict(rows), patience=0.5)[0],
+    }
     found["score"] = (r2_score if regression else accuracy_score)(truth, model.predict(new))
     if library == "scikit-learn":
         found["bytes"] = len(pickle.dumps(model))

@@ -193,6 +193,13 @@ def test_a_row_gets_the_same_answer_alone_as_among_many(prepare):
     assert np.array_equal(alone, model.predict_proba(X))
 
 
+def test_many_rows_are_predicted_in_blocks_with_the_same_result():
+    X, y = patients(700)
+    for model in (forest(n_jobs=2).fit(X, y), RandomForestRegressor(3).fit(X, X.age)):
+        many = X.iloc[np.arange(70_000) % 700, ::-1]
+        assert np.array_equal(model.predict(many), np.tile(model.predict(X), 100))
+
+
 def test_dates_are_ordered():
     days = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=100)})
     model = forest().fit(days, np.arange(100) >= 50)

@@ -4,13 +4,14 @@ A lane is one byte a row: codes 0 to 254 in value order, and 255 for missing. Mo
 lane. One that needs more bins has several, each covering the next stretch of its values.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from drf_flower.forest.compiled import Array, flat, kernel, unsigned
 from drf_flower.forest.cuts import LANE_SIZE, MISSING
 from drf_flower.forest.threads import in_threads
+from drf_flower.table.encoding import encode
 from drf_flower.table.schema import Schema
 
 EDGES_PER_LANE = 254
@@ -181,3 +182,22 @@ def bin_rows(
 
     in_threads(work, len(values), n_jobs, 4 * values.size)
     return codes
+
+
+def bin_table(schema: Schema, table: Any, counted: Any, n_jobs: int | None) -> tuple[Bins, Array]:
+    """Bins from the `counted` rows, and all rows' codes. Few columns are floats at any time."""
+    bins, cells = empty_bins(schema), getattr(table, "iloc", table)
+    codes = np.empty((len(bins.edges), len(table)), np.uint8)
+    at_once = max(16 if isinstance(table, np.ndarray) else 1, _SORTED_CELLS // len(table))
+
+    def work(start: int, stop: int) -> None:
+        for first in range(start, stop, at_once):
+            last = min(first + at_once, stop)
+            part = Schema(schema.columns[first:last], schema.classes, named=False)
+            values = encode(part, cells[:, first:last])
+            own, lanes = find_bins(part, values[counted]), slice(*bins.lane_start[[first, last]])
+            bins.edges[lanes] = own.edges
+            bin_rows(own, values, out=codes[lanes])
+
+    in_threads(work, len(schema.columns), n_jobs, 15 * table.size)
+    return bins, codes

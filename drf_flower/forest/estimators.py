@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 from sklearn.utils import check_random_state
 
-from drf_flower.forest.bins import bin_rows, find_bins
+from drf_flower.forest.bins import bin_table
 from drf_flower.forest.compiled import Array
 from drf_flower.forest.conversion import convert_trees
 from drf_flower.forest.growth import Binned, Growth, check_count, derive_seed, grow_trees
@@ -22,10 +22,13 @@ from drf_flower.forest.scores import (
     with_vote_weights,
 )
 from drf_flower.forest.storage import load_forest, save_forest
+from drf_flower.forest.threads import in_threads
 from drf_flower.table import labels
-from drf_flower.table.encoding import as_table, describe_columns, encode, names_of
+from drf_flower.table.encoding import as_table, describe_columns, encode, in_schema_order, names_of
 from drf_flower.table.limits import MAX_TREES
 from drf_flower.table.schema import Column, Schema
+
+_BLOCK_ROWS = 2**16
 
 
 class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
@@ -62,16 +65,16 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
         schema = Schema(describe_columns(table), tuple(classes.tolist()), bool(names_of(table)))
-        values = encode(schema, table)
-        counted = values if weights is None or weights.all() else values[weights != 0]
-        bins = find_bins(schema, counted, self.n_jobs)
+        counted = slice(None) if weights is None or weights.all() else weights != 0
+        bins, codes = bin_table(schema, table, counted, self.n_jobs)
         if voting == "wv":
             held = stratified_places(targets, derive_seed("hold-out", int(seed))) < HELD_OUT_SHARE
             weights = ~held * (1.0 if weights is None else weights)
-        binned = Binned(schema, bins, bin_rows(bins, values, self.n_jobs), targets, weights)
+        binned = Binned(schema, bins, codes, targets, weights)
         trees = grow_trees(binned, growth, range(self.n_estimators), int(seed), n_jobs=self.n_jobs)
         if voting == "wv":
-            scores = score_trees(Forest(schema, trees), values[held], targets[held], self.n_jobs)
+            values = encode(schema, table[held])
+            scores = score_trees(Forest(schema, trees), values, targets[held], self.n_jobs)
             trees = with_vote_weights(trees, scores)
         return Forest(schema, trees, voting)
 
@@ -93,7 +96,22 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, X: Any) -> Array:
         forest = self._fitted()
-        return forest.outputs(encode(forest.schema, X, type(self).__name__), self.n_jobs)
+        schema, owner = forest.schema, type(self).__name__
+        table = in_schema_order(schema, as_table(X), owner)
+        if len(table) <= _BLOCK_ROWS:
+            return forest.outputs(encode(schema, table), self.n_jobs)
+        # In blocks, so that encoding and combining are threaded too, and take little memory.
+        rows = getattr(table, "iloc", table)
+        outputs = np.empty((len(table), schema.width) if schema.classes else len(table))
+        outputs[:1] = forest.outputs(encode(schema, rows[:1]))  # packs the trees, once
+
+        def work(start: int, stop: int) -> None:
+            for first in range(start, stop, _BLOCK_ROWS):
+                block = slice(first, min(first + _BLOCK_ROWS, stop))
+                outputs[block] = forest.outputs(encode(schema, rows[block]))
+
+        in_threads(work, len(table), self.n_jobs, 20 * len(table) * len(forest.trees))
+        return outputs
 
     @property
     def feature_importances_(self) -> Array:

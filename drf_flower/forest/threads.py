@@ -1,15 +1,19 @@
 """Spreading work over threads. Kernels release the GIL, so the threads share all data."""
 
+import atexit
 import functools
 import itertools
 import numbers
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-_WORTH_THREADS_NS = 1e6  # the least work that pays for one more thread
+_WORTH_THREADS_NS = 5e5  # the least work that pays for one more thread
+_idle_pools: dict[tuple[int, int], list[Any]] = {}
 
 
 @functools.cache
@@ -27,26 +31,39 @@ def count_threads(n_jobs: int | None) -> int:
     return min(n_jobs, _usable_cores()) if n_jobs > 0 else max(1, _usable_cores() + 1 + n_jobs)
 
 
+@contextmanager
+def _borrowed_pool(n_threads: int) -> Iterator[Any]:
+    """joblib's threads without joblib.Parallel, which starts them anew and polls every 10 ms."""
+    from joblib.parallel import ThreadingBackend
+
+    idle = _idle_pools.setdefault((os.getpid(), n_threads), [])  # threads do not survive a fork
+    try:
+        pool = idle.pop()
+    except IndexError:
+        pool = ThreadingBackend()
+        pool.configure(n_threads)
+        atexit.register(pool.terminate)
+    try:
+        yield pool
+    except BaseException:
+        pool.terminate()
+        raise
+    idle.append(pool)
+
+
 def in_order(tasks: Iterable[Callable[[], Result]], n_threads: int) -> Iterator[Result]:
     """Run tasks on threads and yield their results, holding only a few at a time."""
     if n_threads <= 1:
         yield from (task() for task in tasks)
         return
-    from joblib.parallel import ThreadingBackend
-
-    # joblib.Parallel polls for results every 10 ms, longer than many of our tasks take.
-    backend = ThreadingBackend()
-    backend.configure(n_threads)
-    try:
+    with _borrowed_pool(n_threads) as pool:
         running: deque[Any] = deque()
         for task in tasks:
-            running.append(backend.submit(task))
+            running.append(pool.submit(task))
             if len(running) > 2 * n_threads:
                 yield running.popleft().get()
         while running:
             yield running.popleft().get()
-    finally:
-        backend.terminate()
 
 
 def in_threads(

@@ -166,9 +166,9 @@ def _encode_frame(schema: Schema, frame: Any) -> Matrix:
     return values
 
 
-def encode(schema: Schema, X: Any, owner: str = "the schema") -> Matrix:
+def encode(schema: Schema, X: Any) -> Matrix:
     """X as floats in the schema's column order. Missing, marked and unseen values are NaN."""
-    table = in_schema_order(schema, as_table(X), owner)
+    table = in_schema_order(schema, as_table(X), "the schema")
     if schema.all_numbers and not schema.markers and _is_numeric(table):
         if not isinstance(table, np.ndarray):
             dtypes = set(table.dtypes.values)
