@@ -1,7 +1,7 @@
 """Fit and predict beside scikit-learn, oneDAL, YDF and onnxruntime, on one thread and on all.
 
 Each measurement runs in a forked process, for its own peak memory. Peers get text as ready-made
-codes in a float32 array; drf-flower gets the table as it comes.
+codes in a float32 array. drf-flower fits the table as it comes, and predicts on that array.
 """
 
 import multiprocessing
@@ -88,12 +88,15 @@ def measure(library, X, y, settings):
     regression = settings.get("criterion") == "squared_error"
     name = "RandomForestRegressor" if regression else "RandomForestClassifier"
     kind = Ydf if library == "YDF" else getattr(LIBRARIES[library], name)
-    X, y, new, truth = datasets.split(X if library == "ours" else datasets.as_codes(X), y)
+    table = datasets.split(X, y)[0] if library == "ours" and hasattr(X, "iloc") else None
+    array, y, new, truth = datasets.split(datasets.as_codes(X), y)
+    X = array if table is None else table
     few = np.arange(min(len(y), 2000) // 8)
     kind(**settings).fit(datasets.take(X, few), y[few]).predict(datasets.take(X, few))
     with peak_megabytes() as memory:
         first, model = fastest(lambda: kind(**settings).fit(X, y), repeats=1, least=0)
     fit = min(first, fastest(lambda: kind(**settings).fit(X, y), 2)[0]) if first < 0.7 else first
+    model = model if table is None else kind(**settings).fit(array, y)
     n_rows = max(len(truth), min(PREDICTED_ROWS, PREDICTED_CELLS // X.shape[1]))
     rows = datasets.take(new, np.random.default_rng(0).integers(len(truth), size=n_rows))
     found = {

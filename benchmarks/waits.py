@@ -13,6 +13,10 @@ import joblib
 import numpy as np
 import sklearn.ensemble
 from msgspec.structs import replace
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OrdinalEncoder
 
 from benchmarks import datasets
 from benchmarks.timing import fastest, print_table
@@ -51,6 +55,16 @@ def models(folder):
         yield beside(
             f"predict one row, {name}", partial(ours.predict, X[:1]), "scikit-learn", one_row
         )
+        if name == "adult":
+            text = [column for column in X if X[column].dtype.kind == "O"]
+            coder = make_column_transformer((OrdinalEncoder(), text), remainder="passthrough")
+            peer = partial(make_pipeline(coder, clone(theirs)).fit(X, y).predict, X)
+            yield beside(
+                "predict adult from its DataFrame",
+                partial(ours.predict, X),
+                "scikit-learn pipeline",
+                peer,
+            )
         own, other = folder / "model.drf", folder / "model.joblib"
         yield beside(
             f"save, {name}", partial(ours.save, own), "joblib", partial(joblib.dump, theirs, other)

@@ -1,6 +1,7 @@
 """The scikit-learn estimators."""
 
 import warnings
+from collections.abc import Callable
 from os import PathLike
 from typing import Any, Self
 
@@ -28,7 +29,8 @@ from drf_flower.table.encoding import as_table, describe_columns, encode, in_sch
 from drf_flower.table.limits import MAX_TREES
 from drf_flower.table.schema import Column, Schema
 
-_BLOCK_ROWS = 2**16
+_BLOCK_CELLS = 2**17
+_TEXT_ROWS = 2**16  # looking up a text column has a fixed cost for each block
 
 
 class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
@@ -94,21 +96,25 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit first.")
         return self.forest_
 
-    def _outputs(self, X: Any) -> Array:
+    def _outputs(self, X: Any, finish: Callable[[Array], Array] = np.asarray) -> Array:
         forest = self._fitted()
-        schema, owner = forest.schema, type(self).__name__
-        table = in_schema_order(schema, as_table(X), owner)
-        if len(table) <= _BLOCK_ROWS:
-            return forest.outputs(encode(schema, table), self.n_jobs)
-        # In blocks, so that encoding and combining are threaded too, and take little memory.
+        schema = forest.schema
+        table = in_schema_order(schema, as_table(X), type(self).__name__)
+        step = max(_BLOCK_CELLS // max(table.shape[1], schema.width), 2048)
+        if len(table) <= 2 * step:
+            return finish(forest.outputs(encode(schema, table), self.n_jobs))
+        # In blocks that stay in the cache, so that encoding and combining are threaded too.
         rows = getattr(table, "iloc", table)
-        outputs = np.empty((len(table), schema.width) if schema.classes else len(table))
-        outputs[:1] = forest.outputs(encode(schema, rows[:1]))  # packs the trees, once
+        sample = finish(forest.outputs(encode(schema, rows[:1])))  # packs the trees, once
+        outputs = np.empty((len(table), *sample.shape[1:]), sample.dtype)
+        encoded_rows = step if schema.all_numbers else max(step, _TEXT_ROWS)
 
         def work(start: int, stop: int) -> None:
-            for first in range(start, stop, _BLOCK_ROWS):
-                block = slice(first, min(first + _BLOCK_ROWS, stop))
-                outputs[block] = forest.outputs(encode(schema, rows[block]))
+            for first in range(start, stop, encoded_rows):
+                values = encode(schema, rows[first : min(first + encoded_rows, stop)])
+                for at in range(0, len(values), step):
+                    block = values[at : at + step]
+                    outputs[first + at : first + at + len(block)] = finish(forest.outputs(block))
 
         in_threads(work, len(table), self.n_jobs, 20 * len(table) * len(forest.trees))
         return outputs
@@ -192,7 +198,7 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
             return np.asarray(np.log(self._outputs(X)))
 
     def predict(self, X: Any) -> Array:
-        winners = self._outputs(X).argmax(axis=1)
+        winners = self._outputs(X, lambda shares: shares.argmax(axis=1))
         return np.asarray(self.classes_[winners])
 
 
