@@ -91,6 +91,14 @@ def test_categories_and_classes_match_by_value():
     assert model.score(X, codes) > 0.98
 
 
+def test_columns_named_by_numbers_match_by_name_even_beside_arrays():
+    sites = deal(*blobs(), 5)
+    frames = [(pd.DataFrame(values), labels) for values, labels in sites[3:]]
+    expected = contents(train(sites[:3] + frames))
+    frames[1] = frames[1][0].iloc[:, ::-1], frames[1][1]
+    assert contents(train(sites[:3] + frames)) == expected
+
+
 def test_a_column_that_is_blank_at_one_site_takes_the_others_kind():
     sites = deal(X, y, 2)
     sites[0] = sites[0][0].assign(ward=np.nan), sites[0][1]

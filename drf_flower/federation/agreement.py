@@ -19,11 +19,10 @@ def _names(description: Description) -> list[str]:
 
 def _reference(descriptions: Mapping[str, Description]) -> Description:
     """The first site with the most common set of columns, and the largest such set."""
-    sets = {
-        site: (own.named, frozenset(map(fold, _names(own)))) for site, own in descriptions.items()
-    }
+    named = {site: own for site, own in descriptions.items() if own.named} or descriptions
+    sets = {site: frozenset(map(fold, _names(own))) for site, own in named.items()}
     votes = Counter(sets.values())
-    return descriptions[max(sets, key=lambda site: (votes[sets[site]], len(sets[site][1])))]
+    return named[max(sets, key=lambda site: (votes[sets[site]], len(sets[site])))]
 
 
 def _aligned(names: list[str], named: bool, own: Description, optional: set[str]) -> list[Any]:
@@ -107,6 +106,9 @@ def agree(
             notes.append(f"Column {extra[0]!r} of site {site} is not used: other sites lack it.")
     classes = sorted_classes(label for own in fitting for label in own.classes)
     if task == "classification" and not classes:
-        raise ValueError("no site has enough rows of any class to name it")
+        raise ValueError(
+            "no site has enough rows of any class to name it. For a continuous target, "
+            'use task="regression" (--task regression).'
+        )
     classes = classes if task == "classification" else ()
     return Schema(tuple(columns), classes, named, reading), misfits, notes

@@ -16,6 +16,7 @@ from drf_flower.table.reading import fold
 from drf_flower.table.schema import Column, Schema, as_text, refuse_past, sorted_categories
 
 Matrix = NDArray[np.floating[Any]]
+_POSITIONS = "positions in an array"  # marks the columns of a DataFrame that was an array
 _FEW_ROWS = 32
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
@@ -45,16 +46,15 @@ def as_table(X: Any) -> Any:
             raise ValueError("Complex data not supported")
         import pandas as pd
 
-        return pd.DataFrame(table)
+        return pd.DataFrame(table).rename_axis(columns=_POSITIONS)
     return table
 
 
 def names_of(table: Any) -> list[str] | None:
     """The column names, or None if the columns only have positions."""
-    if isinstance(table, np.ndarray):
+    if isinstance(table, np.ndarray) or table.columns.name == _POSITIONS:
         return None
-    names = table.columns.tolist()
-    return None if names == list(range(len(names))) else list(map(str, names))
+    return list(map(str, table.columns.tolist()))
 
 
 def _is_numeric(table: Any) -> bool:
