@@ -1,5 +1,10 @@
 """Each kernel against a naive version of itself."""
 
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -104,6 +109,19 @@ def test_trees_grown_apart_join_to_the_same_forest():
         Forest(schema, grown(range(5)))
     )
     assert contents(Forest(schema, parts.take([0]))) == contents(Forest(schema, grown([4])))
+
+
+@pytest.mark.slow
+def test_of_ten_sites_that_start_together_one_compiles(tmp_path):
+    fit = "import numpy; from drf_flower import RandomForestClassifier as Forest; X = numpy.eye(4)"
+    fit += "; print(Forest(bootstrap=False).fit(X, range(4)).predict(X))"
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    options = {"env": os.environ | cache, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    sites = [subprocess.Popen([sys.executable, "-c", fit], **options) for _ in range(10)]
+    outputs = [site.communicate()[0].decode() for site in sites]
+    assert all("[0 1 2 3]" in output for output in outputs)
+    assert "compiling its kernels" in "".join(outputs)
+    assert len(re.findall("data saved to .*grow_tree", "".join(outputs))) == 1
 
 
 def test_tree_scores_follow_their_definitions():

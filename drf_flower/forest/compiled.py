@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from filelock import FileLock
 from llvmlite import ir
 from numba.core import cgutils, event
 from numba.extending import intrinsic
@@ -39,9 +40,18 @@ def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk."""
     function.__qualname__ += f"_{_SHARED_SOURCE:x}"
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        dispatcher = numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache is writable
         return cast(Function, numba.njit(**_OPTIONS)(function))
+    compile_or_load = dispatcher.compile
+
+    def in_turn(signature: Any) -> Any:
+        # Of many sites that start together, one compiles and the others load its result.
+        with FileLock(Path(dispatcher.stats.cache_path, f"{function.__name__}.lock")):
+            return compile_or_load(signature)
+
+    dispatcher.compile = in_turn
+    return cast(Function, dispatcher)
 
 
 def inlined(function: Function) -> Function:
