@@ -166,5 +166,4 @@ def train(run: Run) -> Talk[Forest]:
             raise
         run.note(f"The forest is cut short. {cause}")
         record = Federation("joint", cut_short=True)
-    combiner = "soft" if schema.classes else plan.combiner
-    return Forest(schema, Trees.join(grower.waves), combiner, federation=record)
+    return Forest.averaging(schema, Trees.join(grower.waves), record)

@@ -57,10 +57,6 @@ def _leaf_layout(schema: Schema, n_leaves: int, total_rows: int) -> Layout:
     return [counts] if schema.classes else [counts, (np.dtype(np.uint64), n_leaves)]
 
 
-def _leaf_numbers(trees: Trees) -> Array:
-    return np.cumsum(trees.nodes == 0, dtype=np.int64) - 1
-
-
 def _router(schema: Schema, trees: Trees) -> Forest:
     return Forest(schema, trees, "mean")
 
@@ -83,7 +79,7 @@ def sum_leaves(
     layout = _leaf_layout(schema, len(trees.leaves.sizes), request.total_rows)
     require(sum(t.itemsize * size for t, size in layout) <= MOST_ROUND_BYTES, "too many leaves")
     vectors = [np.zeros(size, dtype) for dtype, size in layout]
-    targets, numbers = rows.targets[training], _leaf_numbers(trees)
+    targets, numbers = rows.targets[training], trees.leaf_numbers()
     amounts = [np.ones(len(targets), np.uint64)]
     columns = targets if schema.classes else np.zeros(len(targets), np.int32)
     if not schema.classes:
@@ -121,7 +117,7 @@ def _class_losses(
     evidence = forest.totals(values, n_jobs) / forest.vote_scale
     if own and len(trees.leaves.values):
         cells = trees.leaves.row_of_entry * schema.width + trees.leaves.columns
-        numbers, weights = _leaf_numbers(trees), _leaf_weights(trees.leaves, own)
+        numbers, weights = trees.leaf_numbers(), _leaf_weights(trees.leaves, own)
         for block, reached in forest.reached(values, n_jobs):
             truth = labels[block]
             found = np.searchsorted(cells, numbers[reached] * schema.width + truth)
@@ -146,7 +142,7 @@ def _line_moments(
     """The sums that fit a line from the forest's prediction to the target."""
     counts, sums = request.trees.leaves.dense(2).T
     truth, predicted = in_steps(targets, request.scale, _STEP_BITS), np.empty(len(targets))
-    numbers = _leaf_numbers(request.trees)
+    numbers = request.trees.leaf_numbers()
     for block, reached in _router(schema, _bare(request.trees)).reached(values, n_jobs):
         leaves = numbers[reached]
         means = (sums[leaves] - own * truth[block]) / np.maximum(counts[leaves] - own, 1)
@@ -231,8 +227,7 @@ def train(run: Run) -> Talk[Forest]:
         measured = yield from _calibration(run, request)
     except CutShort as cause:
         run.note(f"The trees are merged but not refitted. {cause}")
-        combiner = "soft" if schema.classes else plan.combiner
-        return Forest(schema, trees, combiner, federation=Federation("refit", cut_short=True))
+        return Forest.averaging(schema, trees, Federation("refit", cut_short=True))
     if not schema.classes:
         return _regression_forest(schema, request, measured)
     # The penalty keeps a handful of calibration rows from making the forest certain.

@@ -243,7 +243,7 @@ class Site:
             counts = np.bincount(rows.targets[scored], minlength=rows.schema.width)
             scored &= counts[rows.targets] >= floor
         scored &= np.count_nonzero(scored) >= floor
-        forest = Forest(rows.schema, trees, "soft" if rows.schema.classes else "mean")
+        forest = Forest.averaging(rows.schema, trees)
         scores = score_trees(forest, rows.values[scored], rows.targets[scored], self.n_jobs)
         trees = with_vote_weights(trees, scores) if request.weigh else trees
         if request.score:
@@ -266,7 +266,7 @@ class Site:
         if len(truth) < floor:
             return Evaluation()
         trees = self._grow_trees(ask, request.own)
-        own = Forest(rows.schema, trees, "soft" if rows.schema.classes else "mean")
+        own = Forest.averaging(rows.schema, trees)
         together, alone = forest.outputs(values, self.n_jobs), own.outputs(values, self.n_jobs)
         return Evaluation(tally(together, truth, floor, rival=alone), tally(alone, truth, floor))
 

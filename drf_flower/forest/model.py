@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 import numpy as np
@@ -54,6 +54,11 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
     bias: tuple[float, ...] = ()  # softmax: probabilities follow bias + leaf sum / temperature
     temperature: float = 1.0
     federation: Federation | None = None
+
+    @classmethod
+    def averaging(cls, schema: Schema, trees: Trees, federation: Federation | None = None) -> Self:
+        """The forest that takes the mean of its leaves: class shares, or regression values."""
+        return cls(schema, trees, "soft" if schema.classes else "mean", federation=federation)
 
     def check(self) -> None:
         """Raise ValueError unless this forest is whole. Call it on any that comes from outside."""

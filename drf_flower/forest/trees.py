@@ -190,6 +190,10 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
             tuple(self.sites[at] for at in chosen),
         )
 
+    def leaf_numbers(self) -> Array:
+        """By node, the row in `leaves` of each leaf that has one."""
+        return np.cumsum(self.nodes == 0, dtype=np.int64) - 1
+
     def with_leaves(self, leaves: Rows) -> Self:
         """The same splits, with one row of `leaves` for every leaf, in node order."""
         return replace(self, nodes=np.maximum(self.nodes, 0), leaves=leaves)

@@ -92,7 +92,7 @@ def exact_sums(sample: Sample, query: Query) -> tuple[Array, float]:
     (schema, values, labels), trees = sample, query.trees
     sums = np.zeros(query.shape(schema), np.int64)
     model = query.model and Forest(schema, query.model, "softmax", query.bias)
-    leaf_numbers, width = np.cumsum(trees.nodes == 0) - 1, sums.shape[1]
+    leaf_numbers, width = trees.leaf_numbers(), sums.shape[1]
     for rows, reached in Forest(schema, trees, "mean").reached(values):
         leaves = leaf_numbers[reached]
         if model:

@@ -18,10 +18,6 @@ if TYPE_CHECKING:
     from drf_flower.forest.estimators import Estimator
 
 
-def forest_of(schema: Schema, trees: Trees) -> Forest:
-    return Forest(schema, trees, "soft" if schema.classes else "mean")
-
-
 def require_same(ranks: Ranks, advice: str, *arrays: Array) -> None:
     checksums = [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
     if any(other != checksums for other in ranks.gather(checksums, list[int])):
@@ -40,7 +36,7 @@ class DistributedForest:
         record: Federation | None,
     ) -> None:
         self._worker, self.schema, self.n_trees, self._record = worker, schema, n_trees, record
-        self.local = {start: forest_of(schema, trees) for start, trees in parts.items()}
+        self.local = {start: Forest.averaging(schema, trees) for start, trees in parts.items()}
         scales = [float(forest.vote_scale) for forest in self.local.values()]
         self._scale = min(
             scale for own in worker.ranks.gather(scales, list[float]) for scale in own
@@ -71,7 +67,9 @@ class DistributedForest:
         for forest in self.local.values():
             totals += forest.totals(values, self._worker.threads, self._scale)
         self._worker.ranks.add_up(totals)
-        return forest_of(self.schema, Trees.none()).combine(totals, self.n_trees, self._scale)
+        return Forest.averaging(self.schema, Trees.none()).combine(
+            totals, self.n_trees, self._scale
+        )
 
     def whole(self, everywhere: bool = True) -> Forest:
         """All trees in order. Unless `everywhere`, only rank 0 gets any."""
@@ -79,9 +77,9 @@ class DistributedForest:
         gathered = self._worker.ranks.gather(own, dict[int, Trees], everywhere)
         parts = {start: trees for sent in gathered for start, trees in sent.items()}
         for trees in parts.values():
-            forest_of(self.schema, trees).check()
+            Forest.averaging(self.schema, trees).check()
         trees = Trees.join([parts[start] for start in sorted(parts)]) if parts else Trees.none()
-        return replace(forest_of(self.schema, trees), federation=self._record)
+        return replace(Forest.averaging(self.schema, trees), federation=self._record)
 
     def prefix(self, n_trees: int) -> "DistributedForest":
         parts = {

@@ -15,11 +15,11 @@ from drf_flower.federation.run import Layout
 from drf_flower.forest.bins import Bins
 from drf_flower.forest.compiled import Array
 from drf_flower.forest.growth import Binned, Growth, check_count, derive_seed, grow_trees
-from drf_flower.forest.model import Federation
+from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.trees import Trees
 from drf_flower.scaling.binning import bin_alone, bin_together, choose_bins
 from drf_flower.scaling.checkpoints import Shelf
-from drf_flower.scaling.distributed import DistributedForest, forest_of
+from drf_flower.scaling.distributed import DistributedForest
 from drf_flower.scaling.ranks import Ranks, share
 from drf_flower.scaling.sources import Selection
 from drf_flower.scaling.worker import Worker
@@ -110,7 +110,7 @@ class Training(msgspec.Struct):
                 size = worker.ranks.from_first(size, int) if in_step else size
                 if not (in_step and worker.ranks.rank):
                     with worker.phase("checkpoint"):
-                        shelf.put(start, forest_of(self.schema, self._grown[start]))
+                        shelf.put(start, Forest.averaging(self.schema, self._grown[start]))
             done += count
             worker.say(f"grown {done:,} of {len(indices):,} trees on rank 0")
 
