@@ -15,18 +15,23 @@ from pathlib import Path
 FOLDER = Path(tempfile.mkdtemp())
 os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(FOLDER))
 
-import atheris  # noqa: E402
-import numpy as np  # noqa: E402
-import pandas as pd  # noqa: E402
+# ruff: noqa: E402
+import atheris
+import numpy as np
+import pandas as pd
 
-from drf_flower import SitePolicy  # noqa: E402
-from drf_flower.federation import agreement, merging, run, tally  # noqa: E402
-from drf_flower.federation.coordinator import Coordinator  # noqa: E402
-from drf_flower.federation.local import make_sites  # noqa: E402
-from drf_flower.federation.messages import Ask  # noqa: E402
-from drf_flower.federation.plan import Plan  # noqa: E402
-from drf_flower.forest import model, packet, storage, trees  # noqa: E402
-from drf_flower.forest.packet import Packet, pack, unpack  # noqa: E402
+from drf_flower import (
+    SitePolicy,
+    packet,
+)
+from drf_flower.federation import agreement, merging, run
+from drf_flower.federation.coordinator import Coordinator
+from drf_flower.federation.local import make_sites
+from drf_flower.federation.messages import Ask
+from drf_flower.federation.plan import Plan
+from drf_flower.forest import model, storage, trees
+from drf_flower.packet import Packet, pack, unpack
+from drf_flower.tasks import class_tally, tally
 
 TYPES = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]
 RNG = np.random.default_rng(0)
@@ -122,7 +127,7 @@ logging.disable()
 np.seterr(all="ignore")
 FORESTS = [carry(plan, lambda step, node, site, request: site.reply(request)) for plan in PLANS]
 use(FORESTS[0])
-for module in (agreement, merging, run, tally, model, packet, storage, trees):
+for module in (agreement, merging, run, tally, class_tally, model, packet, storage, trees):
     owners = [module, *(own for own in vars(module).values() if isinstance(own, type))]
     for function in (own for owner in owners for own in vars(owner).values()):
         if type(function) is type(use) and function.__module__ == module.__name__:

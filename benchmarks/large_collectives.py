@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 from mpi4py import MPI
 
-from drf_flower.forest.packet import Words
+from drf_flower.packet import Words
 from drf_flower.scaling.ranks import Ranks
 
 SIZE = 251 * 8_600_000

@@ -22,7 +22,6 @@ from benchmarks import datasets
 from benchmarks.timing import fastest, print_table
 from drf_flower import RandomForestClassifier, Schema, federate, load, partition
 from drf_flower.forest.model import Forest
-from drf_flower.forest.scores import score_trees
 from drf_flower.forest.trees import Trees
 
 SMALL_FIT = """
@@ -84,7 +83,7 @@ def federations():
 
     def rank_and_merge():
         everything = Forest(forest.schema, Trees.join(parts))
-        best = np.argsort(-score_trees(everything, rows, labels).weighted_accuracy)[:500]
+        best = np.argsort(-everything.score_trees(rows, labels).weighted_accuracy)[:500]
         return replace(everything, trees=everything.trees.take(best))
 
     predict = partial(forest.outputs, rows)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
         from_sklearn,
         load,
     )
-    from drf_flower.table.schema import Schema
+    from drf_flower.schema import Schema
 
 __all__ = [
     "RandomForestClassifier",
@@ -25,7 +25,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Schema": "table.schema",
+    "Schema": "schema",
     "SitePolicy": "federation.policy",
     "federate": "federation.local",
 }

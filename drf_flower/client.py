@@ -17,14 +17,13 @@ from drf_flower.federation.messages import Answer, Evaluation
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.private_site import Engine, OwnPrivacy
 from drf_flower.federation.site import RunState, Site
-from drf_flower.forest.growth import derive_seed
-from drf_flower.forest.packet import Packet, pack, unpack
+from drf_flower.packet import Packet, pack, unpack
 from drf_flower.privacy.budget import DEFAULT_DELTA, Privacy
 from drf_flower.privacy.diffprivlib_forest import require_diffprivlib
 from drf_flower.privacy.sketch import check_schema
-from drf_flower.report.metrics import metrics
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Schema
 
 KEY = "drf-flower"  # of a packet's header in config and metrics, and of our state in the context
 
@@ -131,7 +130,7 @@ class ForestClient(NumPyClient):
         if not isinstance(reply, Evaluation) or not reply.federated or not reply.federated.rows:
             return 0.0, 0, scalars_of(answer)
         counts = reply.federated
-        return counts.loss / counts.rows, counts.rows, {**metrics(counts), **scalars_of(answer)}
+        return counts.loss / counts.rows, counts.rows, {**counts.metrics(), **scalars_of(answer)}
 
     def handle(self, message: Message, context: Context) -> Message:
         """Answer inside a Message-API ClientApp's `train` or `evaluate` function."""

@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from drf_flower.forest.compiled import Array
+from drf_flower.checks import refuse_past
+from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
-from drf_flower.forest.trees import starts_of, stretches
-from drf_flower.table.schema import Schema, refuse_past
+from drf_flower.forest.sparse import starts_of, stretches
+from drf_flower.schema import Schema
 
 # The newer TreeEnsemble operator gives a leaf one class only, so the older one is used.
 _OPSETS = {"": 17, "ai.onnx.ml": 3}
@@ -119,16 +120,29 @@ def _without_markers(graph: _Graph, values: str, schema: Schema) -> str:
 
 def _votes(forest: Forest, tree_of_node: Array) -> tuple[Array, Array, Array]:
     """What the leaves add to the totals: each entry's node, column and amount."""
-    ballots, leaves = forest.ballots(forest.vote_scale), np.flatnonzero(forest.trees.nodes <= 0)
+    leaf_votes, leaves = (
+        forest.leaf_votes(forest.vote_scale),
+        np.flatnonzero(forest.trees.nodes <= 0),
+    )
     codes = forest.trees.nodes[leaves]
-    firsts, sizes = ballots.first_pure[tree_of_node[leaves]] - 1 - codes, np.ones(len(codes), int)
-    firsts[codes == 0], sizes[codes == 0] = starts_of(ballots.leaf_sizes)[:-1], ballots.leaf_sizes
+    firsts, sizes = (
+        leaf_votes.first_pure[tree_of_node[leaves]] - 1 - codes,
+        np.ones(len(codes), int),
+    )
+    firsts[codes == 0], sizes[codes == 0] = (
+        starts_of(leaf_votes.leaf_sizes)[:-1],
+        leaf_votes.leaf_sizes,
+    )
     entries = stretches(firsts, sizes)
     if not len(entries):  # every leaf is 0, and the operator needs an entry
         return leaves[:1], np.zeros(1, int), np.zeros(1)
     # Class shares stay whole numbers, so that ties stay ties.
     scale = forest.vote_scale if forest.combiner in ("mean", "softmax") else 1.0
-    return np.repeat(leaves, sizes), ballots.columns[entries], ballots.amounts[entries] / scale
+    return (
+        np.repeat(leaves, sizes),
+        leaf_votes.columns[entries],
+        leaf_votes.amounts[entries] / scale,
+    )
 
 
 def _totals(graph: _Graph, values: str, forest: Forest) -> str:

@@ -9,19 +9,19 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import ive, logsumexp, softmax
 
-from drf_flower.table.limits import MAX_CLASSES
+from drf_flower.limits import MAX_CLASSES
 
-Rows = NDArray[np.intp]
+RowIndices = NDArray[np.intp]
 Seed = int | np.random.Generator | None
 
 
-def uniform(n_rows: int, n_clients: int, random_state: Seed = None) -> list[Rows]:
+def uniform(n_rows: int, n_clients: int, random_state: Seed = None) -> list[RowIndices]:
     """Random rows, in equal numbers."""
     _check_clients(n_clients)
     return sized(n_rows, [1] * n_clients, random_state)
 
 
-def sized(n_rows: int, sizes: Sequence[float], random_state: Seed = None) -> list[Rows]:
+def sized(n_rows: int, sizes: Sequence[float], random_state: Seed = None) -> list[RowIndices]:
     """Random rows, in proportion to `sizes`: exactly those sizes if they add up to `n_rows`."""
     shares = np.asarray(sizes, dtype=np.float64)
     if shares.ndim != 1 or not (0 < shares.sum() < math.inf and shares.min() >= 0):
@@ -31,7 +31,7 @@ def sized(n_rows: int, sizes: Sequence[float], random_state: Seed = None) -> lis
     return [np.sort(part) for part in np.split(rows, ends[:-1])]
 
 
-def by_feature(X: Any, feature: str | int, n_clients: int | None = None) -> list[Rows]:
+def by_feature(X: Any, feature: str | int, n_clients: int | None = None) -> list[RowIndices]:
     """One site per value of a column, or `n_clients` quantile bins of it, in the values' order.
 
     Equal values stay together, so a column of few values makes fewer sites. Missing values count
@@ -49,7 +49,7 @@ def by_feature(X: Any, feature: str | int, n_clients: int | None = None) -> list
     return _rows_of(_quantile_bins(codes, n_clients))
 
 
-def skellam(y: ArrayLike, n_clients: int, mu: float, random_state: Seed = None) -> list[Rows]:
+def skellam(y: ArrayLike, n_clients: int, mu: float, random_state: Seed = None) -> list[RowIndices]:
     """Each site favours its own run of classes: the smaller `mu`, the more strongly."""
     _check_clients(n_clients)
     classes = _class_rows(y)
@@ -59,7 +59,9 @@ def skellam(y: ArrayLike, n_clients: int, mu: float, random_state: Seed = None) 
     return _deal(classes, shares, np.random.default_rng(random_state))
 
 
-def dirichlet(y: ArrayLike, n_clients: int, alpha: float, random_state: Seed = None) -> list[Rows]:
+def dirichlet(
+    y: ArrayLike, n_clients: int, alpha: float, random_state: Seed = None
+) -> list[RowIndices]:
     """Each class is spread by its own Dirichlet draw: the smaller `alpha`, the less evenly."""
     _check_clients(n_clients)
     if not 0 < alpha < math.inf:
@@ -74,7 +76,7 @@ def skellam_weights(n_classes: int, mu: float) -> NDArray[np.float64]:
     return np.exp(_skellam_log_weights(n_classes, mu))
 
 
-def deciles(y: ArrayLike) -> Rows:
+def deciles(y: ArrayLike) -> RowIndices:
     """Each value's decile. Pass this as `y` where a regression target holds whole numbers."""
     return _quantile_bins(_codes(y), 10)
 
@@ -99,19 +101,19 @@ def _check_clients(n_clients: int) -> None:
         raise ValueError(f"n_clients must be a whole number, 1 or more, not {n_clients!r}")
 
 
-def _codes(values: Any) -> Rows:
+def _codes(values: Any) -> RowIndices:
     if np.ndim(values) != 1 or not len(values):
         raise ValueError("a partition needs one column of values, with at least one row")
     codes, distinct = pd.factorize(pd.Series(values), sort=True)
     return np.where(codes < 0, len(distinct), codes)
 
 
-def _rows_of(groups: Rows, at_least: int = 0) -> list[Rows]:
+def _rows_of(groups: RowIndices, at_least: int = 0) -> list[RowIndices]:
     ends = np.bincount(groups, minlength=at_least).cumsum()
     return np.split(np.argsort(groups, kind="stable"), ends[:-1])
 
 
-def _quantile_bins(codes: Rows, n_bins: int) -> Rows:
+def _quantile_bins(codes: RowIndices, n_bins: int) -> RowIndices:
     """Each bin takes its share of the rows still left, so that a common value empties none."""
     counts = np.bincount(codes)
     ends = counts.cumsum()
@@ -125,7 +127,7 @@ def _quantile_bins(codes: Rows, n_bins: int) -> Rows:
     return np.searchsorted(starts, codes, side="right")
 
 
-def _class_rows(y: Any) -> list[Rows]:
+def _class_rows(y: Any) -> list[RowIndices]:
     codes, values = _codes(y), pd.Series(y)
     if pd.api.types.is_numeric_dtype(values):
         fractional = (values.astype(float) % 1 > 0).any()
@@ -134,7 +136,9 @@ def _class_rows(y: Any) -> list[Rows]:
     return _rows_of(codes)
 
 
-def _deal(classes: list[Rows], shares: NDArray[Any], rng: np.random.Generator) -> list[Rows]:
+def _deal(
+    classes: list[RowIndices], shares: NDArray[Any], rng: np.random.Generator
+) -> list[RowIndices]:
     sites = np.empty(sum(map(len, classes)), dtype=np.intp)
     for rows, class_shares in zip(classes, shares, strict=True):
         # A random offset keeps rounding from favouring the same sites in every class.

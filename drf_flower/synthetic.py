@@ -13,11 +13,13 @@ import msgspec
 import numpy as np
 from scipy.special import ndtri
 
-from drf_flower.forest.compiled import Array, kernel, random_below, random_bits, unsigned
-from drf_flower.forest.growth import check_count, derive_seed
+from drf_flower.checks import check_count
+from drf_flower.compiled import Array, kernel, random_below, random_bits, unsigned
+from drf_flower.limits import MAX_CLASSES, MAX_COLUMNS
 from drf_flower.partition import skellam_weights
-from drf_flower.table.limits import MAX_CLASSES, MAX_COLUMNS
-from drf_flower.table.schema import Column, Schema
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
+from drf_flower.table.columns import Column
 
 # Rows (training and test together) and features.
 PAPER_SETS = {

@@ -11,21 +11,21 @@ from drf_flower import Schema, SitePolicy
 from drf_flower.federation.messages import PROTOCOL, Answer, Ask, Grow, Release
 from drf_flower.federation.private_site import OwnPrivacy
 from drf_flower.federation.site import RunState, Site
-from drf_flower.forest.growth import Growth
 from drf_flower.forest.model import Forest
-from drf_flower.forest.packet import pack, unpack
+from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
+from drf_flower.packet import pack, unpack
 from drf_flower.privacy import noise
 from drf_flower.privacy.boosting import boost
 from drf_flower.privacy.budget import Privacy
-from drf_flower.privacy.releases import Query, Sample, exact_sums, release
+from drf_flower.privacy.releases import PublicRows, Query, exact_sums, release
 from drf_flower.privacy.sketch import ladders, one_leaf
-from drf_flower.table.schema import Column
+from drf_flower.table.columns import Column
 
 CLAIM = Privacy(1.0, 1e-6)
 SCHEMA = Schema((Column("x0", bounds=(0.0, 1.0)),), (0, 1), named=False)
-WITH = Sample(SCHEMA, np.array([[0.0], [1.0]]), np.array([0, 1]))
-WITHOUT = Sample(SCHEMA, WITH.values[:1], WITH.labels[:1])
+WITH = PublicRows(SCHEMA, np.array([[0.0], [1.0]]), np.array([0, 1]))
+WITHOUT = PublicRows(SCHEMA, WITH.values[:1], WITH.labels[:1])
 RISK = 1e-5  # of each confidence bound
 
 
@@ -102,7 +102,7 @@ def audit_local_forest(trials, engine="drf-flower", epsilon=CLAIM.epsilon):
 
     def belief(site):
         site.state = RunState()
-        trees = reply(site, Grow(1, Growth(max_depth=1))).trees
+        trees = reply(site, Grow(1, TreeSettings(max_depth=1))).trees
         return Forest(SCHEMA, trees).outputs(WITH.values[1:])[0, 1]
 
     own = OwnPrivacy(Privacy(epsilon), engine)

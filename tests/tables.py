@@ -5,7 +5,9 @@ import pandas as pd
 from msgspec.structs import replace
 from sklearn.datasets import make_classification
 
-from drf_flower.forest.packet import pack
+from drf_flower.packet import pack
+from drf_flower.tasks.class_tally import ClassTally
+from drf_flower.tasks.regression import ErrorTally
 
 
 def blobs(n_rows=600, n_classes=3, n_features=8, seed=0):
@@ -59,3 +61,8 @@ def leaf_rows(model, values):
     forest = model.forest_
     reached = np.hstack([nodes for _, nodes in forest.reached(values)])
     return np.bincount(reached.ravel(), minlength=len(forest.trees.nodes))[forest.trees.nodes <= 0]
+
+
+def tally(outputs, truth, floor=1, rival=None):
+    """The tally of class probabilities, or of predicted numbers."""
+    return (ClassTally if np.ndim(outputs) == 2 else ErrorTally).of(outputs, truth, floor, rival)

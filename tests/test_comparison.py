@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.metrics import accuracy_score, r2_score
+from tables import tally
 
 from drf_flower import RandomForestClassifier, load
 from drf_flower.experiments import comparison
@@ -13,7 +14,6 @@ from drf_flower.experiments.comparison import best, compare, fit_alone, score, s
 from drf_flower.experiments.split import PARTITIONS, Split, pool, sites_by_column
 from drf_flower.federation.local import make_sites, run_locally
 from drf_flower.federation.plan import Plan
-from drf_flower.federation.tally import Tally
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,11 @@ def test_sized_has_the_sizes_of_by_feature_but_not_its_slices(wine):
 
 
 def test_sites_are_named_by_their_value(wine):
-    assert list(dealt(wine, "by_feature", feature="Shelf").train) == ["low", "top", "(missing)"]
+    assert list(dealt(wine, "by_feature", feature="Shelf").train) == [
+        "low",
+        "top",
+        "(missing)",
+    ]
     split = Split.of_sites(sites_by_column(*wine, "shelf"), "classification", 0)
     assert "shelf" not in split.validation[0]
     assert all(set(y) == {0, 1, 2} for _, y in split.test.values())
@@ -99,7 +103,8 @@ def test_loss_decides_only_between_forests_of_like_accuracy(wine, monkeypatch):
     rows = len(split.validation[1])
     monkeypatch.setattr(comparison, "score", lambda split, counts, rows: counts)
     found = {"top": (rows - 4, 3.0), "close": (rows - 5, 2.0), "far": (rows - 8, 1.0)}
-    tallies = {name: Tally(rows, loss, correct=right) for name, (right, loss) in found.items()}
+    counts = tally(np.eye(2)[[0] * rows], np.zeros(rows))
+    tallies = {name: replace(counts, correct=n, loss=loss) for name, (n, loss) in found.items()}
     assert best(split, tallies) == "close"
 
 

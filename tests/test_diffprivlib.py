@@ -7,9 +7,9 @@ from in_process_flower import grid_of, run_classic
 from drf_flower import Schema
 from drf_flower.client import DPForestClient
 from drf_flower.federation.messages import Grow
-from drf_flower.forest.growth import Growth
+from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.strategies import ForestStrategy
-from drf_flower.table.schema import Column
+from drf_flower.table.columns import Column
 
 pytest.importorskip("diffprivlib", reason="needs the extra `diffprivlib`", exc_type=ImportError)
 pytestmark = pytest.mark.filterwarnings("error::diffprivlib.utils.PrivacyLeakWarning")
@@ -45,7 +45,7 @@ def test_no_seed_reaches_it_and_no_rows_are_needed():
     def thresholds():
         np.random.seed(0)
         site = client(slice(0), epsilon=1).make_site("a")
-        return reply(site, Grow(3, Growth()), PUBLIC, seed=0).trees.cut_thresholds
+        return reply(site, Grow(3, TreeSettings()), PUBLIC, seed=0).trees.cut_thresholds
 
     first, second = thresholds(), thresholds()
     assert not set(first) & set(second) and first.min() >= 0 and first.max() <= 1
@@ -53,7 +53,7 @@ def test_no_seed_reaches_it_and_no_rows_are_needed():
 
 def test_a_forest_too_deep_to_hold_is_refused():
     site = client(slice(9), SCHEMA, epsilon=1).make_site("a")
-    assert "past the limit" in reply(site, Grow(3, Growth(max_depth=500))).reason
+    assert "past the limit" in reply(site, Grow(3, TreeSettings(max_depth=500))).reason
 
 
 def test_the_audit_stays_under_the_claim_and_catches_weak_noise():

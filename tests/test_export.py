@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from drf_flower import RandomForestClassifier, RandomForestRegressor, federate
 from drf_flower.export import to_onnx
-from drf_flower.forest.trees import Rows
+from drf_flower.forest.sparse import SparseRows
 from drf_flower.table.encoding import encode
 from drf_flower.table.reading import parse_reading
 
@@ -93,7 +93,7 @@ def test_forests_with_nothing_to_add():
     X = np.arange(20.0)[:, None]
     assert not run(RandomForestRegressor(2).fit(X, np.zeros(20)).forest_, X)[0].any()
     forest = RandomForestClassifier(2, voting="wv").fit(X, X[:, 0] > 9).forest_
-    unweighted = replace(forest, trees=replace(forest.trees, vote_weights=Rows.empty(2)))
+    unweighted = replace(forest, trees=replace(forest.trees, vote_weights=SparseRows.empty(2)))
     assert (run(unweighted, X)[1] == 0.5).all()
 
 

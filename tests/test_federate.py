@@ -9,10 +9,9 @@ from tables import blobs, contents, curve, deal, leaf_rows, patients
 from drf_flower import SitePolicy, federate
 from drf_flower.federation.coordinator import Coordinator
 from drf_flower.federation.local import make_sites
-from drf_flower.federation.messages import Answer, Ask, Grown
+from drf_flower.federation.messages import Answer, Ask, SiteTrees
 from drf_flower.federation.plan import POLICIES, Plan
-from drf_flower.forest.packet import Packet, pack, unpack
-from drf_flower.forest.scores import score_trees
+from drf_flower.packet import Packet, pack, unpack
 
 METHODS = (*POLICIES, "all", "refit", "joint")
 X, y = patients(900)
@@ -49,7 +48,7 @@ def test_every_method_does_regression(method):
 def test_policies_keep_the_best_trees(method):
     sites, validation = deal(*blobs(), 3), blobs()
     everything = train(sites, max_depth=2).forest_
-    scores = score_trees(everything, *validation)["_wa" in method]
+    scores = everything.score_trees(*validation)["_wa" in method]
     if method.endswith("_all"):
         best = sorted(range(24), key=lambda at: -scores[at])[:9]
     else:
@@ -185,7 +184,7 @@ MALFORMED = {
 @pytest.mark.parametrize("fault", MALFORMED)
 def test_a_malformed_reply_is_dropped_and_the_run_goes_on(fault):
     def tamper(site, request, reply):
-        hit = site.name == "1" and isinstance(unpack(reply, Answer).reply, Grown)
+        hit = site.name == "1" and isinstance(unpack(reply, Answer).reply, SiteTrees)
         return MALFORMED[fault](reply) if hit else reply
 
     record = carry(tamper).federation
@@ -251,7 +250,12 @@ class TestGuardedPolicy:
         carry(ask_again, SitePolicy.guarded(folder=tmp_path), evaluate=True)
         lines = map(json.loads, (tmp_path / "replies.jsonl").read_text().splitlines())
         entries = [entry for entry in lines if entry["site"] == "0"]
-        assert [e["reply"] for e in entries] == ["Description", "Grown", "Evaluation", "Refusal"]
+        assert [e["reply"] for e in entries] == [
+            "Description",
+            "SiteTrees",
+            "Evaluation",
+            "Refusal",
+        ]
         assert all(entry["bytes"] > 0 and entry["run"] for entry in entries)
 
     def test_no_cell_reaches_the_server_in_an_error(self):

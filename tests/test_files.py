@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drf_flower.limits import MAX_COLUMNS
 from drf_flower.table import files, sources
 from drf_flower.table.files import read_blocks, read_table
-from drf_flower.table.limits import MAX_COLUMNS
 from drf_flower.table.reading import Reading, fold, parse_reading
 
 CLEAN = """\

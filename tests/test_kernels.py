@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from tables import blobs, contents
 
 from drf_flower import RandomForestClassifier, RandomForestRegressor, Schema
-from drf_flower.forest.bins import bin_rows, find_bins
-from drf_flower.forest.growth import Binned, Growth, grow_trees
+from drf_flower.forest.binning import bin_rows, find_bins
+from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.model import Forest
-from drf_flower.forest.scores import score_trees
+from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 
 
@@ -101,8 +101,8 @@ def test_trees_grown_apart_join_to_the_same_forest():
     bins = find_bins(schema, X)
 
     def grown(indices):
-        table = Binned(schema, bins, bin_rows(bins, X), y)
-        return grow_trees(table, Growth(min_samples_leaf=3), indices, seed=1)
+        table = BinnedRows(schema, bins, bin_rows(bins, X), y)
+        return grow_trees(table, TreeSettings(min_samples_leaf=3), indices, seed=1)
 
     parts = Trees.join([grown([4, 0]), grown([]), grown([1, 3, 2])])
     assert contents(Forest(schema, parts.take([1, 2, 4, 3, 0]))) == contents(
@@ -128,7 +128,7 @@ def test_tree_scores_follow_their_definitions():
     X, y = blobs()
     forest = RandomForestClassifier(4, max_depth=3, random_state=0).fit(X, y).forest_
     X, y = X[y < 2], y[y < 2]
-    scores = score_trees(forest, X, y)
+    scores = forest.score_trees(X, y)
     for at in range(4):
         right = Forest(forest.schema, forest.trees.take([at])).outputs(X).argmax(axis=1) == y
         recall = np.array([right[y == 0].mean(), right[y == 1].mean()])

@@ -12,7 +12,7 @@ from drf_flower import RandomForestClassifier, RandomForestRegressor, Schema, fe
 from drf_flower.forest import storage
 from drf_flower.forest.estimators import as_estimator
 from drf_flower.forest.model import Forest
-from drf_flower.forest.packet import Packet, pack, unpack
+from drf_flower.packet import Packet, pack, unpack
 from drf_flower.table.reading import Reading
 
 X, y = patients()
@@ -61,9 +61,9 @@ def test_a_failed_save_keeps_the_old_file(model, tmp_path, monkeypatch):
 
 def test_a_newer_file_says_so(model, tmp_path, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(storage, "VERSION", 2)
+        newer.setattr(storage, "VERSION", 3)
         model.save(tmp_path / "model.drf")
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         load(tmp_path / "model.drf")
 
 

@@ -24,16 +24,17 @@ from drf_flower import Schema, SitePolicy, federate, load
 from drf_flower.client import DPForestClient, ForestClient, packet_from, scalars_of
 from drf_flower.federation import messages as m
 from drf_flower.federation.site import Site
-from drf_flower.forest.growth import Growth
 from drf_flower.forest.model import Forest
-from drf_flower.forest.packet import pack, unpack
-from drf_flower.forest.trees import Rows, Trees
+from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.trees import Trees
+from drf_flower.packet import pack, unpack
 from drf_flower.privacy import noise
 from drf_flower.privacy.budget import Cost, Ledger, Privacy
-from drf_flower.privacy.releases import Query, Sample, exact_sums
+from drf_flower.privacy.releases import PublicRows, Query, exact_sums
 from drf_flower.privacy.sketch import ladders, one_leaf
 from drf_flower.strategies import PerClientWeightedAccuracy, PrivateForest, message
-from drf_flower.table.schema import Column
+from drf_flower.table.columns import Column
 
 pytest.importorskip("opendp", reason="needs the extra `dp`")
 
@@ -41,7 +42,7 @@ PUBLIC = Schema(
     (Column("age", bounds=(0.0, 100.0)), Column("ward", "category", ("west", "east"))),
     ("well", "ill"),
 )
-DESCRIBE, GROW = m.Describe("classification", ("all",)), m.Grow(10, Growth(), any_size=True)
+DESCRIBE, GROW = m.Describe("classification", ("all",)), m.Grow(10, TreeSettings(), any_size=True)
 
 
 def patients(n_rows, seed=0):
@@ -186,12 +187,12 @@ def test_one_row_moves_no_sum_past_its_sensitivity(n_classes, sizes, kind, sprea
     trees = Trees.join([ladders([rng.random(size)]) for size in sizes])
     query = Query(trees, 1.0, by_class=kind != "rows")
     if kind == "residuals":
-        scores = Rows.of(spread * rng.uniform(-1, 1, query.shape(schema)))
+        scores = SparseRows.of(spread * rng.uniform(-1, 1, query.shape(schema)))
         query = replace(query, model=trees.with_leaves(scores), bias=(0.0,) * n_classes)
     query.check(schema)
     values, labels = np.r_[extra, rng.random(20)][:, None], rng.integers(n_classes, size=21)
-    more, sensitivity = exact_sums(Sample(schema, values, labels), query)
-    fewer, same = exact_sums(Sample(schema, values[1:], labels[1:]), query)
+    more, sensitivity = exact_sums(PublicRows(schema, values, labels), query)
+    fewer, same = exact_sums(PublicRows(schema, values[1:], labels[1:]), query)
     assert same == sensitivity >= np.linalg.norm(more - fewer)
 
 
@@ -199,8 +200,8 @@ def test_a_malformed_query_is_refused_at_no_cost(tmp_path):
     site, stump = Site("0", *TABLES[0], budgeted(tmp_path)), ladders([np.array([0.5])])
     good = Query(stump, 1e-3, model=stump, bias=(0.0, 0.0))
     for changes in (
-        {"model": stump.with_leaves(Rows.of(np.full((2, 2), np.nan)))},
-        {"model": stump.with_leaves(Rows.of(np.full((2, 3), 1.0)))},
+        {"model": stump.with_leaves(SparseRows.of(np.full((2, 2), np.nan)))},
+        {"model": stump.with_leaves(SparseRows.of(np.full((2, 3), 1.0)))},
         {"bias": (0.0,)},
         {"by_class": False},
         {"rho": -1.0},

@@ -10,11 +10,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from tables import tally
 
-from drf_flower.federation.tally import tally
 from drf_flower.forest.model import Federation
 from drf_flower.report.figures import Bars, HeatMap, Lines, Table
-from drf_flower.report.results import Method, Results
+from drf_flower.report.results import MethodResult, Results
 
 
 class Page(HTMLParser):
@@ -52,7 +52,7 @@ def trained(evaluations, **changes):
         "rounds": 3,
         "site_classes": dict.fromkeys(evaluations, ("no", "yes")),
     }
-    return Method(training=Federation(**record | changes), evaluations=evaluations)
+    return MethodResult(training=Federation(**record | changes), evaluations=evaluations)
 
 
 def test_a_deployment_is_reported_from_site_tallies_alone(tmp_path):
@@ -88,8 +88,8 @@ def test_methods_in_the_terminal_and_in_json(tmp_path):
     site = evaluation(100, 90, 80)
     methods = {
         "all": replace(trained({"0": site}), tally=site.own),
-        "mean site": Method(scores={"accuracy": np.float64(0.7)}),
-        "pooled": Method(tally=site.federated, trees=100),
+        "mean site": MethodResult(scores={"accuracy": np.float64(0.7)}),
+        "pooled": MethodResult(tally=site.federated, trees=100),
     }
     settings = {"mu": np.inf, "data": Path("a.csv")}
     extra = {"train_seconds": np.float32(2), "gap": np.nan}
@@ -130,7 +130,7 @@ def test_users_names_stay_text(tmp_path):
     method = trained({name: evaluation(20, 15, 10)}, left_out={name: name}, notes=[name])
     results = Results(
         title=name,
-        methods={name: method, "\x1b[2J": Method(scores={"accuracy": 0.5})},
+        methods={name: method, "\x1b[2J": MethodResult(scores={"accuracy": 0.5})},
         chosen=name,
         classes=[name, name + '"'],
         importances={name: 1.0},
@@ -177,5 +177,5 @@ def test_results_import_without_the_plotting_libraries():
 def test_calibration_points_stand_on_enough_rows(tmp_path):
     shares = np.repeat([0.05, 0.35, 0.55, 0.75, 0.95], [20, 1, 11, 15, 2])
     counts = tally(np.column_stack([1 - shares, shares]), (shares > 0.5).astype(int))
-    page = Page(Results(title="Run", methods={"all": Method(tally=counts)}), tmp_path)
+    page = Page(Results(title="Run", methods={"all": MethodResult(tally=counts)}), tmp_path)
     assert "behind a point has 12 of the 49 test rows" in page.text

@@ -10,7 +10,7 @@ from mpi_runtime import needs_mpi
 from drf_flower import load
 from drf_flower.report.results import Results
 from drf_flower.scaling import job, options, sources, training
-from drf_flower.scaling.checkpoints import Shelf
+from drf_flower.scaling.checkpoints import StoredTrees
 from drf_flower.scaling.ranks import Ranks, load_mpi, share
 from drf_flower.scaling.report import report_folder
 from drf_flower.synthetic import Synthetic
@@ -34,7 +34,7 @@ def run(line, out):
 
 def interrupted(line, out, monkeypatch):
     """Stops the run once it has saved two batches of trees."""
-    put = Shelf.put
+    put = StoredTrees.put
 
     def stop(shelf, start, forest):
         put(shelf, start, forest)
@@ -42,7 +42,7 @@ def interrupted(line, out, monkeypatch):
             raise InterruptedError
 
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
-        patch.setattr(Shelf, "put", stop)
+        patch.setattr(StoredTrees, "put", stop)
         run(f"{line} --checkpoint-seconds 0 --threads 1", out)
 
 

@@ -14,7 +14,7 @@ from drf_flower.client import ForestClient
 from drf_flower.federation import joint, refit
 from drf_flower.federation.messages import Answer, Ask, Sums
 from drf_flower.federation.site import RunState
-from drf_flower.forest.packet import pack, unpack
+from drf_flower.packet import pack, unpack
 from drf_flower.partition import dirichlet
 from drf_flower.strategies import message
 

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from scipy.stats import binomtest
 from sklearn import metrics as sk
+from tables import tally
 
-from drf_flower.federation.tally import Ranking, Tally, combine, tally
-from drf_flower.report.metrics import gain, headline, metrics, recalls
+from drf_flower.tasks.class_tally import Ranking
+from drf_flower.tasks.tally import combine
 
 
 def scored(rows, n_classes, seed=0, skill=1.5):
@@ -38,12 +39,12 @@ def test_class_metrics_match_scikit_learn(n_classes):
         "brier": sk.brier_score_loss(truth, scores) if n_classes == 2 else squared,
     }
     whole, joined = tally(outputs, truth), in_parts(outputs, truth, 4)
-    assert metrics(whole) == pytest.approx(expected)
-    assert metrics(joined) == pytest.approx(expected)
+    assert whole.metrics() == pytest.approx(expected)
+    assert joined.metrics() == pytest.approx(expected)
     assert np.allclose(joined.calibration, whole.calibration)
     matrix = sk.confusion_matrix(truth, predicted)
     assert joined.confusion == [(t, p, n) for (t, p), n in np.ndenumerate(matrix) if n]
-    found = [recall.value for recall in recalls(joined).values()]
+    found = [recall.value for recall in joined.recalls().values()]
     assert found == pytest.approx(sk.recall_score(truth, predicted, average=None))
 
 
@@ -51,22 +52,22 @@ def test_regression_metrics_match_scikit_learn_far_from_zero():
     rng = np.random.default_rng(0)
     truth = 1e9 + rng.normal(size=200)
     outputs = truth + rng.normal(size=200) / 2
-    assert metrics(in_parts(outputs, truth, 3)) == pytest.approx(
+    assert in_parts(outputs, truth, 3).metrics() == pytest.approx(
         {
             "rmse": sk.root_mean_squared_error(truth, outputs),
             "mae": sk.mean_absolute_error(truth, outputs),
             "r2": sk.r2_score(truth, outputs),
         }
     )
-    assert "r2" not in metrics(tally(np.zeros(7), np.full(7, 0.1)))
+    assert "r2" not in tally(np.zeros(7), np.full(7, 0.1)).metrics()
 
 
 def test_auc_across_one_class_sites():
     outputs, truth = scored(400, 2)
     parts = [tally(outputs[truth == c], truth[truth == c], floor=5) for c in (0, 1)]
-    assert "auc" not in metrics(parts[0])
+    assert "auc" not in parts[0].metrics()
     expected = sk.roc_auc_score(truth, outputs[:, 1])
-    assert metrics(combine(parts))["auc"] == pytest.approx(expected, abs=0.005)
+    assert combine(parts).metrics()["auc"] == pytest.approx(expected, abs=0.005)
 
 
 @given(st.integers(0, 80), st.integers(1, 6), st.integers(0, 99))
@@ -79,9 +80,9 @@ def test_a_floor_hides_small_groups_and_biases_nothing(rows, n_classes, seed):
     groups += [n for r in guarded.rankings for _, n in r.inside + r.outside]
     assert all(n == 0 or n >= 5 for n in groups)
     assert guarded.rows == (rows if rows >= 5 else 0) == sum(n for n, *_ in guarded.calibration)
-    exact = metrics(tally(outputs, truth))
-    assert metrics(guarded).items() <= exact.items()
-    assert msgspec.json.decode(msgspec.json.encode(guarded), type=Tally) == guarded
+    exact = tally(outputs, truth).metrics()
+    assert guarded.metrics().items() <= exact.items()
+    assert msgspec.json.decode(msgspec.json.encode(guarded), type=type(guarded)) == guarded
     guarded.check(n_classes)
     combine([guarded, tally(outputs, truth)]).check(n_classes)
 
@@ -89,12 +90,12 @@ def test_a_floor_hides_small_groups_and_biases_nothing(rows, n_classes, seed):
 def test_a_withheld_class_leaves_only_whole_totals():
     outputs, truth = scored(40, 2)
     guarded = tally(outputs, np.arange(40) < 2, floor=5)
-    assert set(metrics(combine([guarded, tally(outputs, truth)]))) == {"accuracy", "brier"}
+    assert set(combine([guarded, tally(outputs, truth)]).metrics()) == {"accuracy", "brier"}
 
 
 def test_accuracy_has_wilsons_interval():
     counts = tally(*scored(50, 3))
-    found = headline(counts)
+    found = counts.headline()
     assert (found.low, found.high) == pytest.approx(
         binomtest(counts.correct, 50).proportion_ci(method="wilson")
     )
@@ -104,10 +105,13 @@ def test_paired_intervals_cover_no_difference_between_equal_models():
     rng = np.random.default_rng(0)
     for shape in ((40, 2), (40,)):
         truth = rng.integers(2, size=40)
-        gains = [gain(tally(rng.random(shape), truth, rival=rng.random(shape))) for _ in range(400)]
+        gains = [
+            tally(rng.random(shape), truth, rival=rng.random(shape)).paired_gain()
+            for _ in range(400)
+        ]
         assert 0.92 <= np.mean([g.low <= 0 <= g.high for g in gains]) <= 0.98
-    assert gain(tally(truth, truth, rival=rng.random(40))).low > 0
-    assert gain(tally(np.eye(2)[truth], truth, rival=rng.random((40, 2)))).low > 0
+    assert tally(truth, truth, rival=rng.random(40)).paired_gain().low > 0
+    assert tally(np.eye(2)[truth], truth, rival=rng.random((40, 2))).paired_gain().low > 0
 
 
 @pytest.mark.parametrize(
@@ -137,5 +141,5 @@ def test_bad_input_is_named():
         tally(outputs, truth - 1)
     with pytest.raises(ValueError, match="shape"):
         tally(outputs, truth[1:])
-    with pytest.raises(ValueError, match="same classes"):
+    with pytest.raises(ValueError, match="same task"):
         combine([tally(outputs, truth), tally(truth, truth)])

@@ -10,11 +10,10 @@ from typer import Argument, Option
 from drf_flower.cli.options import reads_files
 from drf_flower.federation.policy import GUARDED_FLOOR, SitePolicy
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Task
 
 File = Annotated[Path, Argument(help="A CSV, TSV or Parquet file.")]
 Model = Annotated[Path, Argument(help="A model file, such as a run's model.drf.")]
-TaskOption = Annotated[Task, Option("--task", help="Predict a class, or a number.")]
+TaskOption = Annotated[str, Option("--task", help="Predict a class, or a number.")]
 LeafFloor = Annotated[int, Option(min=1, metavar="N", help="The fewest rows behind a leaf.")]
 KeepColumns = Annotated[
     list[str] | None, Option(metavar="COL", help="Use a column that looks like an identifier.")
@@ -165,7 +164,8 @@ def export(
     model: Model, out: Annotated[Path, Option(metavar="FILE", help="The ONNX file to write.")]
 ) -> None:
     """Write a model as ONNX."""
-    from drf_flower.forest.storage import load_forest, write_atomically
+    from drf_flower.atomic import write_atomically
+    from drf_flower.forest.storage import load_forest
 
     try:
         from drf_flower.export import to_onnx

@@ -7,18 +7,19 @@ import pandas as pd
 
 from drf_flower.cli.remarks import site_remarks
 from drf_flower.deployment.disclosure import disclosure
-from drf_flower.federation.holding import Holding
+from drf_flower.federation.holding import SiteTable
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
 from drf_flower.report import figures
 from drf_flower.report.wording import cell, some
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Column
 from drf_flower.table.encoding import describe_columns
-from drf_flower.table.files import Table
+from drf_flower.table.files import ParsedTable
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Column, Schema, Task
 
 
-def summary(name: str, table: Table, task: Task, policy: SitePolicy, as_json: bool) -> str:
+def summary(name: str, table: ParsedTable, task: str, policy: SitePolicy, as_json: bool) -> str:
     if len(table.X) < policy.leaf_floor:
         raise ValueError(
             f"{name} has {len(table.X)} rows; a site needs {policy.leaf_floor} or more"
@@ -38,7 +39,7 @@ def summary(name: str, table: Table, task: Task, policy: SitePolicy, as_json: bo
     return f"{_as_text(_as_read(table, task))}\n\n{leaving_text}"
 
 
-def _as_read(table: Table, task: Task) -> dict[str, Any]:
+def _as_read(table: ParsedTable, task: str) -> dict[str, Any]:
     assert table.y is not None
     counts = table.y.value_counts().sort_index() if task == "classification" else pd.Series()
     columns = describe_columns(table.X)
@@ -74,9 +75,9 @@ def _as_text(found: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def draft_schema(name: str, table: Table, task: Task, policy: SitePolicy) -> Schema:
+def draft_schema(name: str, table: ParsedTable, task: str, policy: SitePolicy) -> Schema:
     """The schema of a public table, without its identifiers."""
-    withheld = Holding(name, table.X, table.y, policy).describe(task).withheld
+    withheld = SiteTable(name, table.X, table.y, policy).describe(task).withheld
     schema = Schema.infer(table.X.drop(columns=list(withheld)), table.y, task)
     # What cells mean carries over to prediction. How this one file was saved does not.
     reading = Reading(missing=table.reading.missing, numbers=table.reading.numbers)

@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from msgspec.structs import asdict, replace
 
-from drf_flower.forest.compiled import Array
+from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
+from drf_flower.schema import Schema
+from drf_flower.table.columns import as_text
 from drf_flower.table.encoding import encode
-from drf_flower.table.files import Table, column_names, read_blocks
-from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Kind, Schema, as_text
+from drf_flower.table.files import ParsedTable, column_names, read_blocks
+from drf_flower.table.reading import Kind, Reading
 
 _OUTPUT_CELLS = 2**21  # at once, however many classes there are
 _FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"^[-+]?\d*[.,]?\d+([eE][-+]?\d+)?$"
@@ -62,7 +63,7 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"' if _NEEDS_QUOTES.search(name) else name
 
 
-def _unknown(schema: Schema, block: Table, missing: Array) -> dict[str, int]:
+def _unknown(schema: Schema, block: ParsedTable, missing: Array) -> dict[str, int]:
     counts = {"Rows with no value to predict from": int(missing.all(axis=1).sum())}
     for at, column in enumerate(schema.columns):
         if column.kind == "category":
@@ -95,7 +96,7 @@ def _kinds(schema: Schema, path: Path, reading: Reading) -> dict[str, Kind]:
     return {name: column.kind for name, column in zip(names, schema.columns, strict=True)}
 
 
-def _read_ahead(blocks: Iterator[Table]) -> Iterator[Table]:
+def _read_ahead(blocks: Iterator[ParsedTable]) -> Iterator[ParsedTable]:
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, blocks, None)
         while (block := coming.result()) is not None:

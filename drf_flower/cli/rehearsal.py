@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 
+from drf_flower.checks import refuse_past
 from drf_flower.cli.remarks import site_remarks
 from drf_flower.experiments.comparison import compare, write
 from drf_flower.experiments.split import Pair, Split, pool, sites_by_column
@@ -22,11 +23,12 @@ from drf_flower.forest.model import Forest
 from drf_flower.report.figures import Table
 from drf_flower.report.results import Results
 from drf_flower.report.wording import cell, some
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Label, as_text, sorted_categories
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import read_table
 from drf_flower.table.labels import positions, sorted_classes
 from drf_flower.table.reading import Reading, fold
-from drf_flower.table.schema import Label, Schema, Task, as_text, refuse_past, sorted_categories
 
 MAX_SITES = 1000
 _DEFAULT_SITES = 4
@@ -64,7 +66,7 @@ def choose_methods(
 
 
 def read_sites(
-    files: Sequence[Path], reading: Reading, division: Mapping[str, Any], task: Task, seed: int
+    files: Sequence[Path], reading: Reading, division: Mapping[str, Any], task: str, seed: int
 ) -> Sources:
     """`division` holds the options that were given for making sites of the rows."""
     _check_division(len(files), division)

@@ -10,7 +10,6 @@ from typer import Argument, Option
 
 from drf_flower.cli.options import reads_files
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Task
 
 
 def init(
@@ -35,7 +34,7 @@ def site(
     name: Annotated[str, Option(help="This site's name in reports; else a pseudonym.")] = "",
     key: Annotated[Path | None, Option(help="This site's key, made on first use.")] = None,
     out: Annotated[Path | None, Option(help="Keep each run's final model in this file.")] = None,
-    task: Annotated[Task, Option(help="What to check the target for.")] = "classification",
+    task: Annotated[str, Option(help="What to check the target for.")] = "classification",
     allow: Annotated[
         list[str] | None,
         Option(

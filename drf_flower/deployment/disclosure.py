@@ -5,10 +5,9 @@ from drf_flower.federation.private_site import GUARDED_RUN_LIMIT
 from drf_flower.federation.site import Site
 from drf_flower.privacy.budget import Ledger, Privacy
 from drf_flower.report.wording import cell, some
-from drf_flower.table.schema import Task
 
 
-def disclosure(site: Site, task: Task) -> str:
+def disclosure(site: Site, task: str) -> str:
     """Raises ValueError if the site could not answer a run of this task."""
     policy, own = site.policy, site.holding.describe(task)
     lines = [f"Site {site.name} has {len(site.holding.table):,} rows. The coordinator can get:"]

@@ -11,11 +11,11 @@ from flwr.serverapp import Grid, ServerApp
 
 from drf_flower.deployment.config import parse_config
 from drf_flower.forest.model import Federation
-from drf_flower.report.results import Method, Results
+from drf_flower.report.results import MethodResult, Results
 from drf_flower.report.wording import cell, holding
+from drf_flower.schema import Schema
 from drf_flower.strategies.message import ForestStrategy
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Schema, Task
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -26,7 +26,7 @@ class RunSettings(msgspec.Struct, frozen=True, rename="kebab", forbid_unknown_fi
     """pyproject.toml.jinja has the defaults, and says what each setting does."""
 
     method: str
-    task: Task
+    task: str
     sites: Count
     timeout: Annotated[float, msgspec.Meta(gt=0)]
     min_sites: Count | None = None
@@ -120,7 +120,7 @@ def coordinate(grid: Grid, context: Context) -> None:
     results = Results(
         title=f"A forest from {len(record.sites)} sites",
         methods={
-            settings.method: Method(
+            settings.method: MethodResult(
                 trees=len(forest.trees), training=record, evaluations=evaluations
             )
         },

@@ -18,11 +18,11 @@ from drf_flower.deployment.config import parse_config
 from drf_flower.federation.holding import log
 from drf_flower.federation.messages import PROTOCOL, Answer, Name, Refusal
 from drf_flower.federation.policy import SitePolicy
-from drf_flower.forest.growth import derive_seed
-from drf_flower.forest.packet import pack
+from drf_flower.packet import pack
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
 from drf_flower.table.files import read_table
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Schema
 
 UNUSABLE = "it cannot use its file or settings, as its own log explains"
 

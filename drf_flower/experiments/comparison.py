@@ -1,6 +1,5 @@
 """Federated forests against each other, against pooled rows, and against each site alone."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,19 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from drf_flower.compiled import Array
 from drf_flower.experiments.split import Pair, Split
 from drf_flower.federation.plan import Plan
-from drf_flower.federation.tally import Tally, tally
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.estimators import RandomForestClassifier, RandomForestRegressor
+from drf_flower.forest.estimators import (
+    new_estimator,
+)
 from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
 from drf_flower.report.imbalance import mean_metrics
-from drf_flower.report.results import Method, Results
+from drf_flower.report.results import MethodResult, Results
 from drf_flower.table.encoding import encode
-from drf_flower.table.labels import encode_targets, positions
+from drf_flower.tasks import find_task
+from drf_flower.tasks.tally import Tally
 
 
 class _Evaluation(msgspec.Struct, frozen=True):
@@ -29,16 +30,14 @@ class _Evaluation(msgspec.Struct, frozen=True):
 
 def fit_alone(rows: Pair, plan: Plan) -> Forest:
     """An ordinary forest on rows in one place, with the plan's settings."""
-    estimator = RandomForestRegressor() if plan.task == "regression" else RandomForestClassifier()
-    settings = msgspec.structs.asdict(plan.growth) | {
-        "n_estimators": plan.n_estimators,
-        "voting": plan.voting,
-        "n_jobs": plan.n_jobs,
-        "random_state": plan.seed,
-    }
-    if isinstance(settings["class_weight"], tuple):
-        settings["class_weight"] = dict(settings["class_weight"])
-    estimator.set_params(**{name: settings[name] for name in estimator.get_params()})
+    estimator = new_estimator(
+        find_task(plan.task),
+        plan.growth,
+        n_estimators=plan.n_estimators,
+        voting=plan.voting,
+        n_jobs=plan.n_jobs,
+        random_state=plan.seed,
+    )
     return estimator.fit(*rows).forest_
 
 
@@ -53,42 +52,33 @@ def site_forests(merged: Forest) -> dict[str, Forest]:
 
 def _outputs(split: Split, forest: Forest, X: Any) -> Array:
     outputs = forest.outputs(encode(forest.schema, X), n_jobs=-1)
-    if not split.classes:
-        return outputs
-    known = positions(forest.schema.classes, split.classes)
-    return np.where(known >= 0, outputs[:, known], 0)
+    return split.target.outputs_from(forest.schema.task, outputs)
 
 
 def score(split: Split, forest: Forest, rows: Pair, rival: Forest | None = None) -> Tally:
     """Counts over the split's classes. A row of a class that the forest never met is wrong."""
     X, y = rows
     other = _outputs(split, rival, X) if rival else None
-    return tally(_outputs(split, forest, X), encode_targets(split.classes, y), rival=other)
+    return split.target.tally(_outputs(split, forest, X), split.target.encode(y), rival=other)
 
 
 def best(split: Split, forests: Mapping[str, Forest]) -> str:
-    """Of those within a standard error of the best validation accuracy, that of least loss.
-
-    A few rows more are chance, and flatter a policy that ranked its trees on them. Loss alone would
-    prefer a well calibrated forest to one that is clearly right more often.
-    """
+    """The name of the one of `forests` that does best on the `split`'s validation rows."""
     counts = {name: score(split, forest, split.validation) for name, forest in forests.items()}
-    most = max(own.correct for own in counts.values())
-    enough = most - math.sqrt(most * (1 - most / len(split.validation[1])))
-    return min((n for n in counts if counts[n].correct >= enough), key=lambda n: counts[n].loss)
+    return split.target.tally_type.best(counts)
 
 
-def tested(split: Split, forest: Forest) -> Method:
+def tested(split: Split, forest: Forest) -> MethodResult:
     counts = score(split, forest, split.all_test)
-    return Method(tally=counts, trees=len(forest.trees), training=forest.federation)
+    return MethodResult(tally=counts, trees=len(forest.trees), training=forest.federation)
 
 
-def mean_of(methods: Sequence[Method]) -> Method:
+def mean_of(methods: Sequence[MethodResult]) -> MethodResult:
     scores = mean_metrics([method.tally for method in methods if method.tally])
-    return Method(scores=scores, trees=methods[0].trees)
+    return MethodResult(scores=scores, trees=methods[0].trees)
 
 
-def alone(split: Split, forest: Forest) -> Method:
+def alone(split: Split, forest: Forest) -> MethodResult:
     """As `tested`, for a forest that never left its site and so cost no traffic."""
     return replace(tested(split, forest), training=None)
 

@@ -14,12 +14,11 @@ from drf_flower.forest.model import Forest
 from drf_flower.report.figures import Lines
 from drf_flower.report.results import Results
 from drf_flower.table.encoding import encode
-from drf_flower.table.labels import encode_targets
 
 
 def prefix_accuracy(forest: Forest, rows: Pair) -> dict[int, float]:
     """The accuracy of the first 1, 3, 5, ... trees. Votes add up, so each tree is walked once."""
-    values, truth = encode(forest.schema, rows[0]), encode_targets(forest.schema.classes, rows[1])
+    values, truth = encode(forest.schema, rows[0]), forest.schema.task.encode(rows[1])
     totals, found = np.zeros((len(truth), forest.schema.width), np.int64), {}
     for start, count in itertools.pairwise([0, *range(1, len(forest.trees) + 1, 2)]):
         totals += replace(forest, trees=forest.trees.take(range(start, count))).totals(values)

@@ -5,7 +5,7 @@ from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Settings
 from drf_flower.federation.plan import Plan
 from drf_flower.report.figures import Table
-from drf_flower.report.results import Method, Results
+from drf_flower.report.results import MethodResult, Results
 from drf_flower.report.wording import METRIC_NAMES
 
 _PARTS = {"by_feature": "2.1 By feature", "uniform": "2.2 Uniform", "sized": "2.3 Sized"}
@@ -25,7 +25,9 @@ def independent_sites(settings: Settings, nodes: Nodes) -> Outcome:
         forests = site_forests(nodes.train(split.train, ["all"], **settings.training)["all"])
         whole = {site: alone(split, forest) for site, forest in forests.items()}
         own = {
-            site: Method(tally=score(split, forest, split.test[site]), trees=len(forest.trees))
+            site: MethodResult(
+                tally=score(split, forest, split.test[site]), trees=len(forest.trees)
+            )
             for site, forest in forests.items()
             if len(split.test[site][1])
         }
@@ -34,7 +36,11 @@ def independent_sites(settings: Settings, nodes: Nodes) -> Outcome:
         methods[name] = mean_of(list(whole.values()))
         methods[f"{name}_best_site"] = whole[best(split, forests)]
         rows = [
-            [site, len(y), *(of.get(site, Method()).summary().get(key) for of in (own, whole))]
+            [
+                site,
+                len(y),
+                *(of.get(site, MethodResult()).summary().get(key) for of in (own, whole)),
+            ]
             for site, (_, y) in split.train.items()
         ]
         tables.append(Table(f"{_PARTS[name]}: {METRIC_NAMES[key]} of each site", columns, rows))

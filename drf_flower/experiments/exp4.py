@@ -8,8 +8,8 @@ from drf_flower.experiments.settings import Settings
 from drf_flower.federation.plan import POLICIES, Plan
 from drf_flower.privacy.budget import Privacy
 from drf_flower.report.figures import Lines, Table
-from drf_flower.report.results import Method, Results
-from drf_flower.table.schema import Schema
+from drf_flower.report.results import MethodResult, Results
+from drf_flower.schema import Schema
 
 
 def _epsilons(settings: Settings) -> list[float]:
@@ -31,8 +31,8 @@ def privacy_sweep(settings: Settings, nodes: Nodes) -> Outcome:
     merging = {k: v for k, v in merging.items() if k not in ("n_estimators", "criterion")}
     # The validation rows are the server's own, so they can stand in for public ones.
     schema = replace(Schema.infer(*split.validation), classes=split.classes)
-    at: dict[float, dict[str, Method]] = {}
-    sites: dict[float, dict[str, Method]] = {}
+    at: dict[float, dict[str, MethodResult]] = {}
+    sites: dict[float, dict[str, MethodResult]] = {}
     for epsilon in epsilons:
         privacy = {"epsilon": epsilon, "delta": settings.delta, "schema": schema}
         merged = nodes.train(split.train, [policy, "all"], **merging, **privacy)
@@ -71,5 +71,5 @@ def privacy_sweep(settings: Settings, nodes: Nodes) -> Outcome:
     return results, None
 
 
-def _accuracy(method: Method | None) -> float:
+def _accuracy(method: MethodResult | None) -> float:
     return float(method.summary()["accuracy"] if method else "nan")

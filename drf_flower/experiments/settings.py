@@ -9,9 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from drf_flower.experiments.split import Pair, Split, sites_by_column
-from drf_flower.table.files import Table, read_table
+from drf_flower.table.files import ParsedTable, read_table
 from drf_flower.table.reading import Reading, parse_reading
-from drf_flower.table.schema import Task
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 # The keys that say how a file is read. Flower's config has no lists, so ";" separates items.
@@ -53,7 +52,7 @@ class Settings(msgspec.Struct, frozen=True, dict=True, rename="kebab", forbid_un
     out: str
     seed: _Count = 0
     data: str = ""
-    task: Task = "classification"
+    task: str = "classification"
     reading: Reading = msgspec.field(default_factory=Reading)
     site_column: str = ""
     partition: str = "uniform"
@@ -106,12 +105,12 @@ class Settings(msgspec.Struct, frozen=True, dict=True, rename="kebab", forbid_un
         return Path(self.data).name or "scikit-learn's digits"
 
     @cached_property
-    def table(self) -> Table:
+    def table(self) -> ParsedTable:
         if not self.data:
             from sklearn.datasets import load_digits
 
             X, y = load_digits(return_X_y=True, as_frame=True)
-            return Table(X, y, [], Reading())
+            return ParsedTable(X, y, [], Reading())
         return read_table(self.data, self.reading)
 
     def split(self, n_sites: int, partition: str = "", mu: float | None = None) -> Split:

@@ -12,7 +12,7 @@ from drf_flower.experiments.settings import Settings
 from drf_flower.experiments.split import Split
 from drf_flower.federation.plan import Plan
 from drf_flower.report.imbalance import MU_GRID, Cell, figures
-from drf_flower.report.results import Method, Results
+from drf_flower.report.results import MethodResult, Results
 from drf_flower.synthetic import Synthetic
 
 
@@ -41,11 +41,11 @@ def imbalance_grid(settings: Settings, nodes: Nodes) -> Outcome:
             whole = score(split, forest, split.all_test)
             local = [score(split, own, split.all_test) for own in site_forests(forest).values()]
             cells.append(Cell.of(mu_data, mu, whole, local))
-            merged.append(Method(tally=whole, trees=len(forest.trees)))
-            single += [Method(tally=own, trees=settings.n_estimators) for own in local]
+            merged.append(MethodResult(tally=whole, trees=len(forest.trees)))
+            single += [MethodResult(tally=own, trees=settings.n_estimators) for own in local]
         plan = Plan.of("all", **settings.training | {"n_estimators": len(forest.trees)})
         central = score(split, fit_alone(split.all_train, plan), split.all_test)
-        pooled.append(Method(tally=central, trees=plan.n_estimators))
+        pooled.append(MethodResult(tally=central, trees=plan.n_estimators))
     notes = [f"The table has means over the {len(cells)} cells; the report's heat maps show each."]
     if settings.data:
         notes.append("Only µ partition varies: µ data ∞ stands for the file's own class shares.")

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import numpy as np
 import pandas as pd
 
 from drf_flower import partition
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.growth import derive_seed
-from drf_flower.forest.scores import HELD_OUT_SHARE, stratified_places
-from drf_flower.table import labels
+from drf_flower.compiled import Array
+from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
+from drf_flower.seeds import derive_seed
+from drf_flower.table.columns import Label, as_text
 from drf_flower.table.encoding import match_names
 from drf_flower.table.reading import fold
-from drf_flower.table.schema import Label, Task, as_text
+from drf_flower.tasks import find_task
+from drf_flower.tasks.task import Task
 
 PARTITIONS = ("uniform", "by_feature", "sized", "skellam", "dirichlet")
 VALIDATION_SHARE = 0.1
@@ -53,10 +54,9 @@ def sites_by_column(X: pd.DataFrame, y: pd.Series, name: str) -> dict[str, Pair]
     return {site: (features.iloc[at], y.iloc[at]) for site, at in _by_value(X, column).items()}
 
 
-def _strata(y: pd.Series, task: Task) -> Array:
-    if task == "regression":
-        return partition.deciles(labels.as_numbers(y))
-    return labels.factorize(y)[1]
+def _strata(y: pd.Series, task: str) -> Array:
+    strata = find_task(task).strata(y)
+    return partition.deciles(strata) if strata.dtype.kind == "f" else strata
 
 
 def _roles(strata: Array, seed: int) -> Array:
@@ -80,13 +80,13 @@ def _by_feature(X: pd.DataFrame, feature: str, n_sites: int) -> dict[str, Array]
 class Split(msgspec.Struct, frozen=True, dict=True):
     """70% of the rows train, 10% validate and 20% test, stratified by class or target decile."""
 
-    task: Task
+    task: str
     train: dict[str, Pair]
     validation: Pair
     test: dict[str, Pair]
 
     @classmethod
-    def of_sites(cls, sites: Mapping[str, Pair], task: Task, seed: int) -> Self:
+    def of_sites(cls, sites: Mapping[str, Pair], task: str, seed: int) -> Self:
         """For sites that are given: each sets aside rows of its own."""
         roles = {
             name: _roles(_strata(y, task), derive_seed("split", seed, name))
@@ -100,7 +100,7 @@ class Split(msgspec.Struct, frozen=True, dict=True):
         table: Pair,
         name: str,
         n_sites: int,
-        task: Task,
+        task: str,
         seed: int,
         *,
         feature: str = "",
@@ -136,7 +136,7 @@ class Split(msgspec.Struct, frozen=True, dict=True):
         return cls._of(sites, {site: roles[at] for site, at in parts.items()}, task)
 
     @classmethod
-    def _of(cls, sites: Mapping[str, Pair], roles: Mapping[str, Array], task: Task) -> Self:
+    def _of(cls, sites: Mapping[str, Pair], roles: Mapping[str, Array], task: str) -> Self:
         train, validation, test = (
             {name: (X[roles[name] == r], y[roles[name] == r]) for name, (X, y) in sites.items()}
             for r in _ROLES
@@ -155,9 +155,11 @@ class Split(msgspec.Struct, frozen=True, dict=True):
         return pool(self.test.values())
 
     @cached_property
+    def target(self) -> Task:
+        """The task with the classes of all rows, of which a forest may know only some."""
+        parts = [y for _, y in (*self.train.values(), self.validation, self.all_test) if len(y)]
+        return find_task(self.task).of(pd.concat(parts))
+
+    @property
     def classes(self) -> tuple[Label, ...]:
-        """Those of all rows, which a forest may know only some of. None for regression."""
-        if self.task == "regression":
-            return ()
-        parts: Any = [y for _, y in (*self.train.values(), self.validation, self.all_test)]
-        return labels.sorted_classes(label for y in parts for label in y.unique().tolist())
+        return self.target.classes

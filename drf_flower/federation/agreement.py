@@ -7,10 +7,11 @@ from typing import Any
 import msgspec
 
 from drf_flower.federation.messages import Description
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Column, sorted_categories
 from drf_flower.table.encoding import match_names
 from drf_flower.table.labels import sorted_classes
 from drf_flower.table.reading import Reading, fold
-from drf_flower.table.schema import Column, Schema, Task, sorted_categories
 
 
 def _names(description: Description) -> list[str]:
@@ -61,7 +62,7 @@ def _common_reading(readings: list[Reading]) -> Reading | None:
 
 
 def agree(
-    descriptions: Mapping[str, Description], task: Task, public: Schema | None
+    descriptions: Mapping[str, Description], task: str, public: Schema | None
 ) -> tuple[Schema, dict[str, str], list[str]]:
     """The schema, the sites that do not fit it with the reason, and notes for the user."""
     reference = _reference(descriptions)
@@ -111,4 +112,4 @@ def agree(
             'use task="regression" (--task regression).'
         )
     classes = classes if task == "classification" else ()
-    return Schema(tuple(columns), classes, named, reading), misfits, notes
+    return Schema(tuple(columns), classes, task, named=named, reading=reading), misfits, notes

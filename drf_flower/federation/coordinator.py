@@ -10,12 +10,12 @@ from drf_flower.federation.holding import log
 from drf_flower.federation.merging import merge
 from drf_flower.federation.messages import Evaluation, Finish, Grow
 from drf_flower.federation.plan import MERGES, POLICIES, Plan
-from drf_flower.federation.run import Replies, Run, Talk
+from drf_flower.federation.run import Conversation, Replies, Run
 from drf_flower.forest.model import Federation, Forest
-from drf_flower.forest.packet import Packet
+from drf_flower.packet import Packet
 
 # Each method that is no merge: its conversation, and the rounds that it takes on ordinary data.
-_METHODS: dict[str, tuple[Callable[[Run], Talk[Forest]], Callable[[Plan], int]]] = {
+_METHODS: dict[str, tuple[Callable[[Run], Conversation[Forest]], Callable[[Plan], int]]] = {
     "refit": (refit.train, refit.rounds),
     "joint": (joint.train, joint.rounds),
     "private": (private.train, private.rounds),
@@ -69,7 +69,7 @@ class Coordinator:
         except StopIteration:
             self.request = None
 
-    def _converse(self, finish: bool) -> Talk[None]:
+    def _converse(self, finish: bool) -> Conversation[None]:
         run, plan = self.run, self.run.plan
         yield from run.begin()
         if (plan.n_trees_per_client or plan.n_total_trees) and not set(plan.methods) & set(
@@ -103,6 +103,6 @@ class Coordinator:
     def _keep(self, site: str, evaluation: Evaluation) -> None:
         for counts in (evaluation.federated, evaluation.own):
             if counts:
-                counts.check(len(self.run.schema.classes))
+                counts.check(self.run.schema.width)
         if evaluation.federated:
             self.evaluations[site] = evaluation

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from drf_flower.compiled import Array
 from drf_flower.federation.messages import Scale
-from drf_flower.forest.compiled import Array
 
 TARGET_BITS = 23  # with its sign, the sum of under 256 targets fits 32 bits
 ROUND_BYTES = 2**26  # a larger reply is split over more rounds

@@ -5,16 +5,16 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from drf_flower.checks import require, within
+from drf_flower.compiled import Array, inlined, kernel, random_below, signed, unsigned
 from drf_flower.federation.fixed_point import MOST_ROUND_BYTES, TARGET_BITS, in_steps
-from drf_flower.federation.messages import Advance, Candidates, Histograms, Plant
+from drf_flower.federation.messages import Advance, Candidates, Histograms, NewTrees
 from drf_flower.federation.run import Layout
-from drf_flower.forest.bins import EDGES_PER_LANE, bin_rows, empty_bins
-from drf_flower.forest.compiled import Array, inlined, kernel, random_below, signed, unsigned
-from drf_flower.forest.cuts import LANE_SIZE, MISSING
+from drf_flower.forest.binning import EDGES_PER_LANE, bin_rows, empty_bins
 from drf_flower.forest.grower import partition
-from drf_flower.forest.packet import Ints
-from drf_flower.forest.trees import require, within
-from drf_flower.table.schema import Schema
+from drf_flower.forest.splitter import LANE_SIZE, MISSING
+from drf_flower.packet import Ints
+from drf_flower.schema import Schema
 
 _COUNT_TYPES = (np.uint8, np.uint16, np.uint32)
 _SUM_TYPES = (np.uint32, np.uint64, np.uint64)
@@ -59,12 +59,12 @@ def _advance(
 
 
 class Frontier(msgspec.Struct):
-    plant: Plant
+    plant: NewTrees
     rows: Ints  # grouped by open node
     sizes: Ints
 
     @classmethod
-    def planted(cls, plant: Plant, usable: Array, seed: int) -> Self:
+    def planted(cls, plant: NewTrees, usable: Array, seed: int) -> Self:
         """Each row joins each tree by its own draw, so counts are of distinct rows."""
         require(plant.n_trees * len(usable) < _MOST_PLANTED, "too many trees are planted at once")
         rows = np.empty(plant.n_trees * len(usable) + 1, np.int32)
@@ -81,7 +81,7 @@ class Frontier(msgspec.Struct):
         self.rows, self.sizes = self.rows[:n_kept], after[:n_open]
 
 
-def bin_for(plant: Plant, schema: Schema, values: Array, targets: Array) -> tuple[Array, Array]:
+def bin_for(plant: NewTrees, schema: Schema, values: Array, targets: Array) -> tuple[Array, Array]:
     """Codes and integer targets under the agreed bins and scale."""
     bins, counts = empty_bins(schema), plant.edge_counts
     valid = len(counts) == len(bins.edges) and within(counts, 0, EDGES_PER_LANE)
@@ -91,7 +91,7 @@ def bin_for(plant: Plant, schema: Schema, values: Array, targets: Array) -> tupl
     return bin_rows(bins, values), integer_targets(plant, schema, targets)
 
 
-def integer_targets(plant: Plant, schema: Schema, targets: Array) -> Array:
+def integer_targets(plant: NewTrees, schema: Schema, targets: Array) -> Array:
     if schema.classes:
         return np.maximum(targets, 0).astype(np.int64)  # rows of no class are never planted
     return in_steps(targets, plant.scale, TARGET_BITS)

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from drf_flower.compiled import Array
 from drf_flower.federation.messages import Description, Refused
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.screening import is_identifying
-from drf_flower.forest.bins import Bins, find_bins
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.scores import HELD_OUT_SHARE, stratified_places
+from drf_flower.forest.binning import Bins, find_bins
+from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
+from drf_flower.schema import Schema
 from drf_flower.table import labels
 from drf_flower.table.encoding import as_table, describe_columns, encode, match_names, names_of
 from drf_flower.table.reading import fold
-from drf_flower.table.schema import Schema, Task
 
 log = logging.getLogger("drf_flower")
 
 
-class Holding:
+class SiteTable:
     """The table as the site's operator gave it."""
 
     def __init__(self, name: str, X: Any, y: Any, policy: SitePolicy) -> None:
@@ -51,7 +51,7 @@ class Holding:
             and is_identifying(column, own, self.policy.leaf_floor, schema.named)
         )
 
-    def describe(self, task: Task) -> Description:
+    def describe(self, task: str) -> Description:
         (schema, values), floor = self._own, self.policy.leaf_floor
         if self.withheld:
             message = "Site %s leaves out %s: they look like identifiers or free text."
@@ -87,7 +87,7 @@ class Holding:
         table = self.table.copy(deep=False) if self.withheld else self.table
         for name in self.withheld:
             table.isetitem(self._own[0].names.index(name), np.full(len(table), np.nan))
-        values, targets = encode(schema, table), labels.encode_targets(schema.classes, self.y)
+        values, targets = encode(schema, table), schema.task.encode(self.y)
         if schema.classes and (targets < 0).any():
             message = "Site %s: %d rows do not train, since no site or schema names their class."
             log.warning(message, self.name, np.count_nonzero(targets < 0))
@@ -111,7 +111,7 @@ class Encoded:
     """The rows under one schema. The methods that choose rows return masks."""
 
     def __init__(
-        self, schema: Schema, values: Array, targets: Array, holding: Holding, seed: int
+        self, schema: Schema, values: Array, targets: Array, holding: SiteTable, seed: int
     ) -> None:
         self.schema, self.values, self.targets, self.seed = schema, values, targets, seed
         self._holding = holding

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from drf_flower.compiled import Array
 from drf_flower.federation import value_counts
 from drf_flower.federation.fixed_point import ROUND_BYTES
 from drf_flower.federation.frontier import arrays_of, by_width, layout_of
@@ -18,17 +19,18 @@ from drf_flower.federation.levels import (
     choose_candidates,
     decide,
 )
-from drf_flower.federation.messages import Advance, Candidates, Histograms, Plant, Scale
+from drf_flower.federation.messages import Advance, Candidates, Histograms, NewTrees, Scale
 from drf_flower.federation.plan import Plan
-from drf_flower.federation.run import CutShort, Layout, Run, Talk
-from drf_flower.federation.wave import Wave
-from drf_flower.forest.bins import Bins
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.cuts import LANE_SIZE, new_search
-from drf_flower.forest.growth import Growth, derive_seed, feature_order
+from drf_flower.federation.run import Conversation, CutShort, Layout, Run
+from drf_flower.federation.wave import TreeBatch
+from drf_flower.forest.binning import Bins
+from drf_flower.forest.growth import feature_order
 from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.splitter import LANE_SIZE, new_search
+from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
-from drf_flower.table.schema import Schema
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
 
 DEFAULT_DEPTH = 32
 _SPARE_ROUNDS = 2  # for nodes that find no cut at first
@@ -44,7 +46,7 @@ def rounds(plan: Plan) -> int:
     return value_counts.ROUNDS + (plan.growth.max_depth or DEFAULT_DEPTH) + _SPARE_ROUNDS
 
 
-def _sample_share(growth: Growth, total_rows: int) -> float:
+def _sample_share(growth: TreeSettings, total_rows: int) -> float:
     """The share of distinct rows that a bootstrap sample of this size would hold."""
     size = growth.max_samples or 1.0
     draws = size / total_rows if isinstance(size, int) else size
@@ -59,7 +61,7 @@ class JointGrower:
         schema: Schema,
         bins: Bins,
         scale: Scale,
-        growth: Growth,
+        growth: TreeSettings,
         total_rows: int,
         seed: int,
         leaf_floor: int = 1,
@@ -67,7 +69,9 @@ class JointGrower:
         growth = replace(growth, max_depth=growth.max_depth or DEFAULT_DEPTH)
         self._schema, self._bins, self._scale, self._seed = schema, bins, scale, seed
         self._total_rows, self._share = total_rows, _sample_share(growth, total_rows)
-        self._rules = growth.rules(total_rows, len(schema.columns), leaf_floor)
+        self._rules = growth.with_floor(leaf_floor, total_rows).rules(
+            total_rows, len(schema.columns)
+        )
         self._features = feature_order(schema)
         self._search = new_search((LANE_SIZE + 1) * schema.width, schema.width)
         self.waves: list[Trees] = []
@@ -77,7 +81,9 @@ class JointGrower:
         per_tree = self._total_rows * (4 + len(self._bins.edges) / 4)
         at_once = max(1, int(_WAVE_BYTES / per_tree))
         for first in range(0, len(indices), at_once):
-            wave = Wave(self._roots(indices[first : first + at_once]), self._schema, self._rules)
+            wave = TreeBatch(
+                self._roots(indices[first : first + at_once]), self._schema, self._rules
+            )
             try:
                 yield from self._grow_wave(wave, indices[first], total)
             except CutShort:
@@ -104,11 +110,11 @@ class JointGrower:
         )
 
     def _grow_wave(
-        self, wave: Wave, first_tree: int, total: Total[Sent, Received]
+        self, wave: TreeBatch, first_tree: int, total: Total[Sent, Received]
     ) -> Generator[Sent, Received, None]:
         level, rules, edges = wave.roots, self._rules, self._bins.edges
         edge_counts = (self._bins.lane_bins - 1).astype(np.int32)
-        plant = Plant(
+        plant = NewTrees(
             first_tree, len(level.ids), self._share, edge_counts, edges[edges < np.inf], self._scale
         )
         step: dict[str, Any] = {"plant": plant}
@@ -152,7 +158,7 @@ class JointGrower:
         )
 
 
-def train(run: Run) -> Talk[Forest]:
+def train(run: Run) -> Conversation[Forest]:
     plan, schema = run.plan, run.schema
     bins, scale = yield from value_counts.agree_bins(run)
     grower = JointGrower(

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array, inlined, kernel, random_below, signed, unsigned
-from drf_flower.forest.cuts import (
+from drf_flower.compiled import Array, inlined, kernel, random_below, signed, unsigned
+from drf_flower.forest.grower import Rules
+from drf_flower.forest.splitter import (
     BIN_SHIFT,
     LAST_BIN,
     MISSING,
@@ -21,7 +22,6 @@ from drf_flower.forest.cuts import (
     purity_of,
     split_code,
 )
-from drf_flower.forest.grower import Rules
 
 LOW, HIGH, MAY_MISS = range(3)
 _RETRY_FACTOR = 4  # a node that found no cut asks for this many times the features and bins

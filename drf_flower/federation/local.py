@@ -10,8 +10,8 @@ from drf_flower.federation.messages import Ask, Release
 from drf_flower.federation.plan import Plan
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
-from drf_flower.forest.packet import Packet, unpack
-from drf_flower.forest.threads import count_threads, in_order
+from drf_flower.packet import Packet, unpack
+from drf_flower.threads import count_threads, in_order
 
 if TYPE_CHECKING:
     from drf_flower.forest.estimators import Estimator

@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from drf_flower.compiled import Array
 from drf_flower.federation.messages import Ask, Refused
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.packet import Packet
+from drf_flower.packet import Packet
 
 KEY_BYTES = 32
 _ZEROS = memoryview(bytes(2**17))

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.federation.messages import Grow, Grown
+from drf_flower.checks import require, within
+from drf_flower.compiled import Array
+from drf_flower.federation.messages import Grow, SiteTrees
 from drf_flower.federation.plan import PER_SITE_POLICIES, POLICIES
-from drf_flower.federation.run import Run, Talk
-from drf_flower.forest.compiled import Array
+from drf_flower.federation.run import Conversation, Run
 from drf_flower.forest.model import Federation, Forest
-from drf_flower.forest.scores import score_trees
-from drf_flower.forest.trees import Trees, require, within
+from drf_flower.forest.trees import Trees
 
 
-def collect_trees(run: Run, request: Grow) -> Talk[tuple[Trees, dict[str, Grown]]]:
+def collect_trees(run: Run, request: Grow) -> Conversation[tuple[Trees, dict[str, SiteTrees]]]:
     """All sites' trees in site order, and the replies that held them."""
     schema = run.schema
 
-    def check(reply: Grown) -> None:
+    def check(reply: SiteTrees) -> None:
         n_trees = len(reply.trees)
         require(n_trees <= request.n_trees, "it holds more trees than were asked for")
         reply.trees.check(len(schema.columns), schema.width, shares=bool(schema.classes))
@@ -29,7 +29,7 @@ def collect_trees(run: Run, request: Grow) -> Talk[tuple[Trees, dict[str, Grown]
             epsilon, delta = reply.guarantee or (np.inf, 1)
             require(epsilon <= asked.epsilon and delta <= asked.delta, "its trees are not private")
 
-    replies = yield from run.ask(request, Grown, check)
+    replies = yield from run.ask(request, SiteTrees, check)
     parts = [replace(own.trees, sites=(site,) * len(own.trees)) for site, own in replies.items()]
     return Trees.join(parts), replies
 
@@ -56,7 +56,7 @@ def _select(run: Run, method: str, scores: Array, sizes: Sequence[int]) -> Array
     )
 
 
-def _guarantee(run: Run, replies: dict[str, Grown]) -> tuple[float | None, float | None]:
+def _guarantee(run: Run, replies: dict[str, SiteTrees]) -> tuple[float | None, float | None]:
     """The weakest among the sites. A site that only described its rows has shaped the model too."""
     given = [own.guarantee for own in replies.values() if own.guarantee]
     if len(given) == len(replies) and all(own.public for own in run.descriptions.values()):
@@ -66,7 +66,7 @@ def _guarantee(run: Run, replies: dict[str, Grown]) -> tuple[float | None, float
     return None, None
 
 
-def merge(run: Run, methods: Sequence[str]) -> Talk[dict[str, Forest]]:
+def merge(run: Run, methods: Sequence[str]) -> Conversation[dict[str, Forest]]:
     plan, ranks = run.plan, bool(set(methods) & set(POLICIES))
     at_sites, weigh = ranks and run.validation is None, plan.combiner == "wv"
     request = Grow(plan.n_estimators, plan.growth, at_sites or weigh, at_sites, weigh)
@@ -74,7 +74,7 @@ def merge(run: Run, methods: Sequence[str]) -> Talk[dict[str, Forest]]:
     trees, replies = yield from collect_trees(run, request)
     everything = Forest(run.schema, trees, plan.combiner)
     if ranks and run.validation is not None:
-        accuracy, weighted, _ = score_trees(everything, *run.validation, plan.n_jobs)
+        accuracy, weighted, _ = everything.score_trees(*run.validation, plan.n_jobs)
     else:
         accuracy = np.concatenate([own.accuracy for own in replies.values()])
         weighted = np.concatenate([own.weighted_accuracy for own in replies.values()])

@@ -4,16 +4,18 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
-from drf_flower.federation.tally import Tally
-from drf_flower.forest.growth import Growth
 from drf_flower.forest.model import Forest
-from drf_flower.forest.packet import Floats, Ints, Words
+from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
+from drf_flower.limits import MAX_ROWS, MAX_TREES
+from drf_flower.packet import Floats, Ints, Words
 from drf_flower.privacy.budget import Amount, Privacy
 from drf_flower.privacy.releases import Query
-from drf_flower.table.limits import MAX_ROWS, MAX_TREES
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Column, Label
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Column, Label, Schema, Task
+from drf_flower.tasks.class_tally import ClassTally
+from drf_flower.tasks.regression import ErrorTally
 
 PROTOCOL = 1
 
@@ -41,13 +43,13 @@ class Scale(msgspec.Struct, frozen=True):
 
 
 class Describe(Message, frozen=True):
-    task: Task
+    task: str
     methods: tuple[str, ...]
 
 
 class Grow(Message, frozen=True):
     n_trees: TreeCount
-    growth: Growth
+    growth: TreeSettings
     hold_out: bool = False  # keep the ranking rows out of the trees
     score: bool = False  # send the trees' scores on those rows
     weigh: bool = False  # send their vote weights
@@ -86,7 +88,7 @@ class CountValues(Summed, frozen=True):
     total_rows: Count
 
 
-class Plant(msgspec.Struct, frozen=True, eq=False):
+class NewTrees(msgspec.Struct, frozen=True, eq=False):
     """Start these trees, each with one open node that holds its sample of rows."""
 
     first_tree: Count
@@ -124,7 +126,7 @@ class Candidates(msgspec.Struct, frozen=True, eq=False):
 class Histograms(Summed, frozen=True):
     method = "joint"
     candidates: Candidates
-    plant: Plant | None = None
+    plant: NewTrees | None = None
     advance: Advance | None = None
 
 
@@ -171,7 +173,7 @@ class Description(Message, frozen=True):
     public: bool = False  # this is a public schema, and tells nothing of the rows
 
 
-class Grown(Message, frozen=True):
+class SiteTrees(Message, frozen=True):
     trees: Trees
     accuracy: Floats  # by tree, or empty
     weighted_accuracy: Floats
@@ -189,15 +191,15 @@ class Noisy(Message, frozen=True):
 class Evaluation(Message, frozen=True):
     """On the site's test rows: the federated forest, and the one that it would have had alone."""
 
-    federated: Tally | None = None
-    own: Tally | None = None
+    federated: ClassTally | ErrorTally | None = None
+    own: ClassTally | ErrorTally | None = None
 
 
 class Refusal(Message, frozen=True):
     reason: Annotated[str, msgspec.Meta(max_length=1000)]
 
 
-Reply = Description | Grown | Sums | Noisy | Evaluation | Refusal
+Reply = Description | SiteTrees | Sums | Noisy | Evaluation | Refusal
 
 
 class Answer(msgspec.Struct, frozen=True, eq=False):

@@ -8,13 +8,16 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from drf_flower.forest.growth import Growth, check_count
-from drf_flower.forest.model import Combiner, parse_voting
-from drf_flower.forest.threads import count_threads
+from drf_flower.checks import check_count
+from drf_flower.forest.model import parse_voting
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.limits import MAX_TREES
 from drf_flower.privacy.budget import Privacy
 from drf_flower.privacy.sketch import check_schema
-from drf_flower.table.limits import MAX_TREES
-from drf_flower.table.schema import Schema, Task
+from drf_flower.schema import Schema
+from drf_flower.tasks import find_task
+from drf_flower.tasks.task import Combiner
+from drf_flower.threads import count_threads
 
 PER_SITE_POLICIES = ("rf_s_dts_a", "rf_s_dts_wa")
 GLOBAL_POLICIES = ("rf_s_dts_a_all", "rf_s_dts_wa_all")
@@ -28,9 +31,9 @@ class Plan:
     """docs/api.md explains each setting. Merges in one plan are judged on the same trees."""
 
     methods: tuple[str, ...]
-    growth: Growth
+    growth: TreeSettings
     seed: int
-    task: Task = "classification"
+    task: str = "classification"
     n_estimators: int = 100
     any_size: bool = False  # n_estimators was not given, so private forests choose their own
     n_trees_per_client: int | None = None
@@ -50,14 +53,16 @@ class Plan:
         """From flat keyword arguments, those of the tree grower among them."""
         if settings.get("task", cls.task) not in ("classification", "regression"):
             raise ValueError(f"task is 'classification' or 'regression', not {settings['task']!r}")
-        tree = {name: settings.pop(name) for name in Growth.__struct_fields__ if name in settings}
+        tree = {
+            name: settings.pop(name) for name in TreeSettings.__struct_fields__ if name in settings
+        }
         if isinstance(random_state, np.random.RandomState):
             random_state = random_state.randint(2**31)
         seed = secrets.randbits(62) if random_state is None else random_state
         check_count("random_state", seed, 0, 2**63 - 1)
         return cls(
             methods=(methods,) if isinstance(methods, str) else tuple(dict.fromkeys(methods)),
-            growth=Growth.of(settings.get("task") == "regression", **tree),
+            growth=TreeSettings.of(find_task(settings.get("task", cls.task)), **tree),
             seed=int(seed),
             any_size="n_estimators" not in settings,
             **{k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()},

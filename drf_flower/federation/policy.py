@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from drf_flower.table.schema import Schema
+from drf_flower.schema import Schema
 
 SUMMING_METHODS = ("refit", "joint")
 GUARDED_FLOOR = 5
@@ -79,7 +79,7 @@ class SitePolicy:
             return self.secret
         from filelock import FileLock
 
-        from drf_flower.forest.storage import write_atomically
+        from drf_flower.atomic import write_atomically
 
         path = self.file("secret")
         with FileLock(self.file("secret.lock")):

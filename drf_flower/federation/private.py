@@ -5,23 +5,23 @@ import math
 import numpy as np
 from msgspec.structs import replace
 
+from drf_flower.checks import require, within
+from drf_flower.compiled import Array
 from drf_flower.federation.messages import Noisy, Release
 from drf_flower.federation.plan import Plan
-from drf_flower.federation.run import Run, Talk
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.growth import derive_seed
+from drf_flower.federation.run import Conversation, Run
 from drf_flower.forest.model import Federation, Forest
-from drf_flower.forest.trees import require, within
 from drf_flower.privacy import boosting
 from drf_flower.privacy.budget import SPENDABLE
 from drf_flower.privacy.releases import Query
+from drf_flower.seeds import derive_seed
 
 
 def rounds(plan: Plan) -> int:
     return boosting.ROUNDS
 
 
-def _pooled(run: Run, query: Query) -> Talk[Array]:
+def _pooled(run: Run, query: Query) -> Conversation[Array]:
     shape = query.shape(run.schema)
 
     def check(reply: Noisy) -> None:
@@ -32,7 +32,7 @@ def _pooled(run: Run, query: Query) -> Talk[Array]:
     return np.asarray(sum(reply.values for reply in replies.values())).reshape(shape)
 
 
-def train(run: Run) -> Talk[Forest]:
+def train(run: Run) -> Conversation[Forest]:
     plan, privacy = run.plan, run.plan.privacy
     assert privacy
     size = None if plan.any_size else plan.n_estimators

@@ -11,21 +11,20 @@ from drf_flower.federation.messages import (
     Describe,
     Description,
     Grow,
-    Grown,
     Noisy,
     Refused,
     Release,
     Reply,
+    SiteTrees,
 )
 from drf_flower.federation.policy import SUMMING_METHODS, SitePolicy
-from drf_flower.forest.growth import derive_seed
-from drf_flower.forest.scores import with_vote_weights
 from drf_flower.privacy.budget import SPENDABLE, Cost, Ledger, Privacy
 from drf_flower.privacy.diffprivlib_forest import grow_with_diffprivlib
 from drf_flower.privacy.local_forest import grow_private
-from drf_flower.privacy.releases import Sample, release
+from drf_flower.privacy.releases import PublicRows, release
 from drf_flower.privacy.sample import public_sample
-from drf_flower.table.schema import Schema
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
 
 Engine = Literal["drf-flower", "diffprivlib"]
 
@@ -74,7 +73,7 @@ class PrivateSite:
     def __init__(self, name: str, X: Any, y: Any, policy: SitePolicy, own: OwnPrivacy | None):
         self.name, self.policy, self.own = name, policy, own
         self._table = X, y
-        self._sample: Sample | None = None
+        self._sample: PublicRows | None = None
 
     def handles(self, ask: Ask) -> bool:
         return bool(ask.privacy or self.own or self.policy.budget)
@@ -100,7 +99,7 @@ class PrivateSite:
         privacy = Privacy(min(p.epsilon for p in wanted), min(p.delta for p in wanted))
         return self._grow(ask, request, privacy, spending)
 
-    def _under(self, schema: Schema | None) -> Sample:
+    def _under(self, schema: Schema | None) -> PublicRows:
         if schema is None:
             raise Refused("a private run needs a public schema")
         if self._sample is None or self._sample.schema != schema:
@@ -124,7 +123,7 @@ class PrivateSite:
             schema.columns, schema.classes, schema.named, 0, reading=schema.reading, public=True
         )
 
-    def _grow(self, ask: Ask, request: Grow, privacy: Privacy, spending: Spending) -> Grown:
+    def _grow(self, ask: Ask, request: Grow, privacy: Privacy, spending: Spending) -> SiteTrees:
         sample, nothing = self._under(ask.schema), np.empty(0)
         size = None if request.any_size else request.n_trees, request.growth.max_depth
         if self.own and self.own.engine == "diffprivlib":
@@ -134,8 +133,8 @@ class PrivateSite:
             seed, delta = derive_seed("private site", ask.seed, self.name), privacy.delta
             trees, scores = grow_private(sample, privacy, *size, seed, spending)
         trees = replace(trees, sites=(self.name,) * len(trees))
-        return Grown(
-            with_vote_weights(trees, scores) if request.weigh else trees,
+        return SiteTrees(
+            trees.with_vote_weights(scores.vote_weights) if request.weigh else trees,
             scores.accuracy if request.score else nothing,
             scores.weighted_accuracy if request.score else nothing,
             guarantee=(privacy.epsilon, delta),

@@ -9,6 +9,8 @@ Evidence from a large leaf is less local, so it is weighted by n to the power -1
 import numpy as np
 from msgspec.structs import replace
 
+from drf_flower.checks import require, within
+from drf_flower.compiled import Array, kernel
 from drf_flower.federation.fixed_point import (
     MOST_ROUND_BYTES,
     ROUND_BYTES,
@@ -22,11 +24,11 @@ from drf_flower.federation.merging import collect_trees
 from drf_flower.federation.messages import Calibrate, Grow, Scale, SumLeaves
 from drf_flower.federation.plan import Plan
 from drf_flower.federation.policy import LEAST_MASKED_SITES
-from drf_flower.federation.run import CutShort, Layout, Run, Talk
-from drf_flower.forest.compiled import Array, kernel
+from drf_flower.federation.run import Conversation, CutShort, Layout, Run
 from drf_flower.forest.model import Federation, Forest
-from drf_flower.forest.trees import Rows, Trees, require, starts_of, within
-from drf_flower.table.schema import Schema
+from drf_flower.forest.sparse import SparseRows, starts_of
+from drf_flower.forest.trees import Trees
+from drf_flower.schema import Schema
 
 _PRIOR_ROWS = 0.1
 _DRAWS_PER_ROW = 3.0  # the leaves will hold all sites' rows, so finer trees do better
@@ -47,8 +49,8 @@ def rounds(plan: Plan) -> int:
 
 def _bare(trees: Trees) -> Trees:
     """The splits alone."""
-    none = Rows.empty(len(trees))
-    bare = trees.with_leaves(Rows.empty((len(trees.nodes) + len(trees)) // 2))
+    none = SparseRows.empty(len(trees))
+    bare = trees.with_leaves(SparseRows.empty((len(trees.nodes) + len(trees)) // 2))
     return replace(bare, importances=none, vote_weights=none)
 
 
@@ -94,7 +96,7 @@ def _evidence(counts: Array, prior: Array) -> Array:
     return np.asarray(np.log1p(np.maximum(counts, 0) / (_PRIOR_ROWS * prior)))
 
 
-def _leaf_weights(counts: Rows, less: int) -> Array:
+def _leaf_weights(counts: SparseRows, less: int) -> Array:
     """By leaf, with `less` rows taken out of each."""
     n_rows = np.bincount(counts.row_of_entry, counts.values, len(counts.sizes))
     return np.asarray(np.maximum(n_rows - less, 1) ** -0.25)
@@ -166,7 +168,7 @@ def sum_calibration(request: Calibrate, rows: Encoded, n_jobs: int | None) -> li
     return [np.rint(sums * _UNIT).astype(np.int64).view(np.uint64)]
 
 
-def _pooled_leaves(run: Run, trees: Trees, scale: Scale) -> Talk[Rows]:
+def _pooled_leaves(run: Run, trees: Trees, scale: Scale) -> Conversation[SparseRows]:
     schema, n_leaves, tables = run.schema, (trees.sizes + 1) // 2, []
     leaf_bytes = sum(t.itemsize * size for t, size in _leaf_layout(schema, 1, run.total_rows))
     batch_of_tree = starts_of(n_leaves)[:-1] * leaf_bytes // ROUND_BYTES
@@ -175,11 +177,11 @@ def _pooled_leaves(run: Run, trees: Trees, scale: Scale) -> Talk[Rows]:
         layout = _leaf_layout(schema, len(part.leaves.sizes), run.total_rows)
         counts, *sums = yield from run.total(SumLeaves(part, run.total_rows, scale), layout)
         table = np.column_stack([counts, sums[0].view(np.int64)]) if sums else counts
-        tables.append(Rows.of(table.reshape(len(part.leaves.sizes), -1)))
-    return Rows.join(tables)
+        tables.append(SparseRows.of(table.reshape(len(part.leaves.sizes), -1)))
+    return SparseRows.join(tables)
 
 
-def _calibration(run: Run, request: Calibrate) -> Talk[Array]:
+def _calibration(run: Run, request: Calibrate) -> Conversation[Array]:
     schema = run.schema
     measure = _class_losses if schema.classes else _line_moments
     if run.validation is not None:
@@ -200,10 +202,10 @@ def _regression_forest(schema: Schema, request: Calibrate, moments: Array) -> Fo
         slope = (n_rows * slope + 10) / (n_rows + 10)
         means = (y - slope * x) / n_rows + slope * means
     values = request.scale.centre + request.scale.step * 2**TARGET_BITS * means
-    return Forest(schema, replace(request.trees, leaves=Rows.of(values[:, None])), "mean")
+    return Forest(schema, replace(request.trees, leaves=SparseRows.of(values[:, None])), "mean")
 
 
-def train(run: Run) -> Talk[Forest]:
+def train(run: Run) -> Conversation[Forest]:
     plan, schema = run.plan, run.schema
     if len(run.nodes) < LEAST_MASKED_SITES and any(
         run.descriptions[s].wants_masks for s in run.nodes

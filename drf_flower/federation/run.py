@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from drf_flower.checks import refuse_past
+from drf_flower.compiled import Array
 from drf_flower.federation.agreement import agree
 from drf_flower.federation.holding import log
 from drf_flower.federation.masks import KEY_BYTES
@@ -25,17 +27,16 @@ from drf_flower.federation.messages import (
 )
 from drf_flower.federation.plan import Plan
 from drf_flower.federation.policy import SUMMING_METHODS
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.packet import Packet, pack, unpack
+from drf_flower.limits import MAX_MESSAGE_BYTES, MAX_ROWS
+from drf_flower.packet import Packet, pack, unpack
+from drf_flower.schema import Schema
+from drf_flower.table.columns import sorted_categories
 from drf_flower.table.encoding import encode, match_names
-from drf_flower.table.labels import encode_targets
-from drf_flower.table.limits import MAX_MESSAGE_BYTES, MAX_ROWS
-from drf_flower.table.schema import Schema, refuse_past, sorted_categories
 
 Result = TypeVar("Result")
 # A carrier names each node as it likes, and gives its packet or says why there is none.
 Replies = Iterable[tuple[Hashable, Packet | str]]
-Talk = Generator[Packet, Replies, Result]
+Conversation = Generator[Packet, Replies, Result]
 Layout = Sequence[tuple[Any, int]]  # the type and length of each summed vector
 
 
@@ -67,7 +68,7 @@ def _shared(described: dict[str, Description]) -> Schema | None:
     first, *others = described.values()
     fields = attrgetter("public", "columns", "classes", "named")
     if first.public and all(fields(own) == fields(first) for own in others):
-        return Schema(first.columns, first.classes, first.named)
+        return Schema(first.columns, first.classes, named=first.named)
     return None
 
 
@@ -139,7 +140,7 @@ class Run:
         settings = plan.seed, plan.evaluate, peers or {}, plan.privacy
         return pack(Ask(PROTOCOL, self._id, self._exchanges, request, schema, *settings))
 
-    def begin(self) -> Talk[None]:
+    def begin(self) -> Conversation[None]:
         """Ask every node to describe its table, and agree the schema."""
         plan = self.plan
         replies = yield self._pack(Describe(plan.task, plan.methods))
@@ -176,7 +177,7 @@ class Run:
 
     def _encode_validation(self, X: Any, y: Any) -> tuple[Array, Array]:
         try:
-            values, targets = encode(self.schema, X), encode_targets(self.schema.classes, y)
+            values, targets = encode(self.schema, X), self.schema.task.encode(y)
             if len(values) != len(targets) or not len(values):
                 raise ValueError("X and y must have as many rows, and at least one")
             if self.schema.classes and (targets < 0).all():
@@ -191,7 +192,7 @@ class Run:
         reply_type: type,
         accept: Callable[[str, Any], None],
         peers: dict[str, bytes] | None = None,
-    ) -> Talk[dict[str, str]]:
+    ) -> Conversation[dict[str, str]]:
         """One round. Returns the sites that failed, or whose reply `accept` refused, with why."""
         sites = {node: site for site, node in self.nodes.items()}
         failed = dict.fromkeys(self.nodes, "it did not reply")
@@ -212,7 +213,7 @@ class Run:
 
     def ask(
         self, request: Request, reply_type: type[Result], check: Callable[[Result], None]
-    ) -> Talk[dict[str, Result]]:
+    ) -> Conversation[dict[str, Result]]:
         """Each site's checked reply, in site order. Sites that fail are left out."""
         replies = {}
 
@@ -224,7 +225,7 @@ class Run:
         self._require_sites(self.plan.min_sites)
         return {site: replies[site] for site in self.nodes}
 
-    def total(self, request: Request, layout: Layout) -> Talk[list[Array]]:
+    def total(self, request: Request, layout: Layout) -> Conversation[list[Array]]:
         """The sum of the sites' vectors, modulo their width. Raises CutShort if any site fails."""
         if self._broken:
             raise self._broken

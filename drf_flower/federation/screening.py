@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array
-from drf_flower.table.schema import Column
+from drf_flower.compiled import Array
+from drf_flower.table.columns import Column
 
 _ID_NAME = re.compile(
     r"(?i:(^|[^a-z])(id|mrn|ssn|uuid|iban|phone|index)($|[^a-z]))|[a-z](ID|Id)$|^Unnamed: "

@@ -9,9 +9,10 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from drf_flower.compiled import Array
 from drf_flower.federation import masks, refit, value_counts
 from drf_flower.federation.frontier import Frontier, bin_for, sum_histograms
-from drf_flower.federation.holding import Encoded, Holding, log
+from drf_flower.federation.holding import Encoded, SiteTable, log
 from drf_flower.federation.messages import (
     PROTOCOL,
     Answer,
@@ -24,31 +25,30 @@ from drf_flower.federation.messages import (
     Finish,
     Greeting,
     Grow,
-    Grown,
     Histograms,
     Name,
     Refusal,
     Refused,
     Release,
     Reply,
+    SiteTrees,
     SumLeaves,
     Summed,
     Sums,
 )
 from drf_flower.federation.policy import LEAST_MASKED_SITES, SUMMING_METHODS, SitePolicy
 from drf_flower.federation.private_site import OwnPrivacy, PrivateSite
-from drf_flower.federation.tally import tally
-from drf_flower.forest.bins import bin_rows
-from drf_flower.forest.compiled import Array
+from drf_flower.forest.binning import bin_rows
 from drf_flower.forest.conversion import convert_trees
-from drf_flower.forest.growth import Binned, derive_seed, grow_trees
+from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.model import Forest
-from drf_flower.forest.packet import Packet, pack, unpack
-from drf_flower.forest.scores import score_trees, with_vote_weights
+from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.storage import save_forest
-from drf_flower.forest.trees import Rows, Trees
+from drf_flower.forest.trees import Trees
+from drf_flower.packet import Packet, pack, unpack
 from drf_flower.privacy.budget import NOTHING, Cost
 from drf_flower.privacy.releases import Misfit
+from drf_flower.seeds import derive_seed
 from drf_flower.table.reading import Reading
 
 
@@ -91,8 +91,8 @@ class Site:
         self._joint_rows: tuple[object, Array, Array] | None = None
 
     @cached_property
-    def holding(self) -> Holding:
-        return Holding(self.name, *self._table, self.policy)
+    def holding(self) -> SiteTable:
+        return SiteTable(self.name, *self._table, self.policy)
 
     @cached_property
     def secret(self) -> bytes:
@@ -207,7 +207,7 @@ class Site:
             growth = replace(growth, max_features=1, class_weight=None)
         codes = bin_rows(rows.bins, rows.values, self.n_jobs)
         trees = grow_trees(
-            Binned(rows.schema, rows.bins, codes, targets, training),
+            BinnedRows(rows.schema, rows.bins, codes, targets, training),
             growth,
             range(request.n_trees),
             ask.seed,
@@ -216,7 +216,7 @@ class Site:
             leaf_floor=floor,
             n_jobs=self.n_jobs,
         )
-        return replace(trees, importances=Rows.empty(len(trees))) if at_random else trees
+        return replace(trees, importances=SparseRows.empty(len(trees))) if at_random else trees
 
     def _grow_with_estimator(
         self, rows: Encoded, training: Array, n_trees: int, seed: int
@@ -232,10 +232,10 @@ class Site:
             raise Refused("it has too few rows to grow a tree")
         return convert_trees(forest, forest.classes_ if rows.schema.classes else None, self.name)
 
-    def grow(self, ask: Ask, request: Grow) -> Grown:
+    def grow(self, ask: Ask, request: Grow) -> SiteTrees:
         trees, nothing = self._grow_trees(ask, request), np.empty(0)
         if not (request.score or request.weigh):
-            return Grown(trees, nothing, nothing)
+            return SiteTrees(trees, nothing, nothing)
         rows, floor = self.encoded(ask), self.policy.leaf_floor
         scored = rows.ranking_rows
         # A score on a group under the floor would tell of its few rows.
@@ -244,11 +244,11 @@ class Site:
             scored &= counts[rows.targets] >= floor
         scored &= np.count_nonzero(scored) >= floor
         forest = Forest.averaging(rows.schema, trees)
-        scores = score_trees(forest, rows.values[scored], rows.targets[scored], self.n_jobs)
-        trees = with_vote_weights(trees, scores) if request.weigh else trees
+        scores = forest.score_trees(rows.values[scored], rows.targets[scored], self.n_jobs)
+        trees = trees.with_vote_weights(scores.vote_weights) if request.weigh else trees
         if request.score:
-            return Grown(trees, scores.accuracy, scores.weighted_accuracy)
-        return Grown(trees, nothing, nothing)
+            return SiteTrees(trees, scores.accuracy, scores.weighted_accuracy)
+        return SiteTrees(trees, nothing, nothing)
 
     def finish(self, ask: Ask, request: Finish) -> Evaluation:
         forest, floor = request.forest, self.policy.leaf_floor
@@ -267,8 +267,12 @@ class Site:
             return Evaluation()
         trees = self._grow_trees(ask, request.own)
         own = Forest.averaging(rows.schema, trees)
+        tally: Any = rows.schema.task.tally
         together, alone = forest.outputs(values, self.n_jobs), own.outputs(values, self.n_jobs)
-        return Evaluation(tally(together, truth, floor, rival=alone), tally(alone, truth, floor))
+        return Evaluation(
+            tally(together, truth, floor, rival=alone),
+            tally(alone, truth, floor),
+        )
 
     def _check_sum(self, ask: Ask, request: Summed, rows: Encoded) -> None:
         self._check_allowed(request.method)

@@ -6,12 +6,13 @@ each round splits the cells that hold many pooled rows. No site shows a value of
 
 import numpy as np
 
+from drf_flower.checks import require, within
+from drf_flower.compiled import Array
 from drf_flower.federation.fixed_point import MOST_ROUND_BYTES, count_type, scale_between
 from drf_flower.federation.messages import CountValues, Scale
-from drf_flower.federation.run import Run, Talk
-from drf_flower.forest.bins import Bins, empty_bins, place_edges
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.trees import require, starts_of, stretches, within
+from drf_flower.federation.run import Conversation, Run
+from drf_flower.forest.binning import Bins, empty_bins, place_edges
+from drf_flower.forest.sparse import starts_of, stretches
 
 ROUNDS = 4
 _MOST_BITS = 12  # the first round's cells are then a float's sign and exponent
@@ -58,7 +59,7 @@ def count(request: CountValues, values: Array, targets: Array, training: Array) 
     return [counts]
 
 
-def _occupied_cells(run: Run, wanted: Array) -> Talk[tuple[Array, Array, Array, Array]]:
+def _occupied_cells(run: Run, wanted: Array) -> Conversation[tuple[Array, Array, Array, Array]]:
     """The column, first key, last key and pooled count of each cell, in order."""
     total = run.total_rows
     budget = int(np.clip(min(_CELLS // len(wanted), 8 * total), 256, 2**_MOST_BITS))
@@ -88,7 +89,7 @@ def _occupied_cells(run: Run, wanted: Array) -> Talk[tuple[Array, Array, Array, 
     return columns, firsts, lasts, counts
 
 
-def agree_bins(run: Run) -> Talk[tuple[Bins, Scale]]:
+def agree_bins(run: Run) -> Conversation[tuple[Bins, Scale]]:
     """Bins for all features, and for regression the scale of the target."""
     schema, bins = run.schema, empty_bins(run.schema)
     counted = [column.kind != "category" for column in schema.columns] + [not schema.classes]

@@ -2,24 +2,25 @@
 
 import numpy as np
 
+from drf_flower.compiled import Array
 from drf_flower.federation.levels import HIGH, LOW, MAY_MISS, Decisions, Level
 from drf_flower.federation.messages import Scale
-from drf_flower.forest.bins import Bins
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.cuts import LANE_SIZE
+from drf_flower.forest.binning import Bins
 from drf_flower.forest.grower import Rules
-from drf_flower.forest.trees import Rows, Trees, breadth_first, on_edges, starts_of, stretches
-from drf_flower.table.schema import Schema
+from drf_flower.forest.sparse import SparseRows, starts_of, stretches
+from drf_flower.forest.splitter import LANE_SIZE
+from drf_flower.forest.trees import Trees, breadth_first, on_edges
+from drf_flower.schema import Schema
 
 
-class Wave:
+class TreeBatch:
     """The nodes made so far. They are numbered as they come: the roots, then pairs of children."""
 
     def __init__(self, roots: Level, schema: Schema, rules: Rules) -> None:
         self._schema, self._rules = schema, rules
         self.roots, self.n_nodes, self.n_levels = roots, len(roots.ids), 0
         self.splits: list[tuple[Array, Array, Array]] = []
-        self.counts: list[Rows] = []
+        self.counts: list[SparseRows] = []
         self.amounts: list[Array] = []
 
     def descend(self, level: Level, made: Decisions) -> tuple[Level, Array]:
@@ -34,7 +35,7 @@ class Wave:
         counts = np.where(successor & 1, (level.counts - left)[entries], left[entries])
         held = np.flatnonzero(counts)
         n_classes = np.bincount(successor[held], minlength=2 * len(sizes)).astype(np.int32)
-        table = Rows(n_classes, level.classes[entries[held]], counts[held].astype(np.float64))
+        table = SparseRows(n_classes, level.classes[entries[held]], counts[held].astype(np.float64))
         n_rows = np.bincount(successor, counts).astype(np.int64)
         left_amounts = np.where(split, made.left_amounts, level.amounts)
         amounts = np.column_stack([left_amounts, level.amounts - left_amounts]).ravel()
@@ -95,7 +96,7 @@ class Wave:
         # A root that drew fewer rows than a leaf needs says nothing.
         enough = roots.n_rows >= self._rules.min_leaf
         root_counts = np.where(enough[:, None], roots.counts.reshape(n_trees, -1), 1)
-        held = Rows.join([Rows.of(root_counts), *self.counts])
+        held = SparseRows.join([SparseRows.of(root_counts), *self.counts])
         is_leaf = nodes == 0
         leaf_ids = order[is_leaf]
         if schema.classes:
@@ -104,8 +105,8 @@ class Wave:
             leaves = held.take(leaf_ids[~pure]).shares()
         else:
             means = np.concatenate([roots.amounts * enough, *self.amounts]) / held.values
-            leaves = Rows.of(scale.centre + scale.step * means[leaf_ids, None])
+            leaves = SparseRows.of(scale.centre + scale.step * means[leaf_ids, None])
         features = bins.lane_features[(nodes[~is_leaf] - 1) // (2 * LANE_SIZE)]
         cells = np.repeat(np.arange(n_trees), sizes)[~is_leaf] * len(schema.columns) + features
         by_feature = np.bincount(cells, gain_of[order[~is_leaf]], n_trees * len(schema.columns))
-        return on_edges(bins, sizes, nodes, leaves, Rows.of(by_feature.reshape(n_trees, -1)))
+        return on_edges(bins, sizes, nodes, leaves, SparseRows.of(by_feature.reshape(n_trees, -1)))

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.trees import Rows, Trees, breadth_first
+from drf_flower.compiled import Array
+from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.trees import Trees, breadth_first
 
 
 def _exact_thresholds(thresholds: Array) -> Array:
@@ -26,14 +27,14 @@ def _convert(estimator: Any, columns: Array | None, site: str) -> Trees:
     nodes = np.zeros(len(order), np.int32)
     nodes[is_split] = 1 + 2 * np.arange(len(splits)) + tree.missing_go_to_left[splits]
     if columns is None:
-        leaves = Rows.of(values)
+        leaves = SparseRows.of(values)
     else:
         pure = np.count_nonzero(values, axis=1) == 1
         nodes[~is_split] = np.where(pure, -1 - columns[values.argmax(axis=1)], 0)
-        mixed = Rows.of(values[~pure]).shares()
-        leaves = Rows(mixed.sizes, columns[mixed.columns].astype(np.int32), mixed.values)
+        mixed = SparseRows.of(values[~pure]).shares()
+        leaves = SparseRows(mixed.sizes, columns[mixed.columns].astype(np.int32), mixed.values)
     cuts = tree.feature[splits], _exact_thresholds(tree.threshold[splits])
-    importances = Rows.of(np.maximum(estimator.feature_importances_, 0)[None])
+    importances = SparseRows.of(np.maximum(estimator.feature_importances_, 0)[None])
     return Trees.of(sizes, nodes, *cuts, leaves, importances, site)
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from os import PathLike
-from typing import Any, Self
+from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,29 +11,37 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 from sklearn.utils import check_random_state
 
-from drf_flower.forest.bins import bin_table
-from drf_flower.forest.compiled import Array
+from drf_flower.checks import check_count
+from drf_flower.compiled import Array
+from drf_flower.forest.binning import bin_table
 from drf_flower.forest.conversion import convert_trees
-from drf_flower.forest.growth import Binned, Growth, check_count, derive_seed, grow_trees
+from drf_flower.forest.growth import BinnedRows, grow_trees
+from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.forest.model import Federation, Forest, parse_voting
-from drf_flower.forest.scores import (
-    HELD_OUT_SHARE,
-    score_trees,
-    stratified_places,
-    with_vote_weights,
-)
 from drf_flower.forest.storage import load_forest, save_forest
-from drf_flower.forest.threads import in_threads
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.limits import MAX_TREES
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
 from drf_flower.table import labels
-from drf_flower.table.encoding import as_table, describe_columns, encode, in_schema_order, names_of
-from drf_flower.table.limits import MAX_TREES
-from drf_flower.table.schema import Column, Schema
+from drf_flower.table.columns import Column, Features
+from drf_flower.table.encoding import (
+    as_table,
+    describe_features,
+    encode,
+    in_schema_order,
+)
+from drf_flower.tasks.classification import Classification
+from drf_flower.tasks.regression import Regression
+from drf_flower.tasks.task import Combiner, Task
+from drf_flower.threads import in_threads
 
 _BLOCK_CELLS = 2**17
 _TEXT_ROWS = 2**16  # looking up a text column has a fixed cost for each block
 
 
 class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
+    _task: ClassVar[type[Task]]
     n_estimators: int
     n_jobs: int | None
     random_state: Any
@@ -45,13 +53,11 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _grow(
-        self, X: Any, y: Any, classes: Array, targets: Array, sample_weight: Any, voting: Any
+        self, X: Any, y: Any, task: Task, targets: Array, sample_weight: Any, voting: Combiner
     ) -> Forest:
         check_count("n_estimators", self.n_estimators, 1, MAX_TREES)
-        settings = {
-            name: vars(self)[name] for name in Growth.__struct_fields__ if name in vars(self)
-        }
-        growth = Growth.of(voting == "mean", **settings)
+        growth = TreeSettings.of_estimator(self)
+        growth.check(self._task)
         table = as_table(X)
         if len(table) != len(targets) or not len(table):
             raise ValueError(
@@ -66,19 +72,19 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
-        schema = Schema(describe_columns(table), tuple(classes.tolist()), bool(names_of(table)))
+        schema = Schema.of(describe_features(table), task)
         counted = slice(None) if weights is None or weights.all() else weights != 0
         bins, codes = bin_table(schema, table, counted, self.n_jobs)
         if voting == "wv":
             held = stratified_places(targets, derive_seed("hold-out", int(seed))) < HELD_OUT_SHARE
             weights = ~held * (1.0 if weights is None else weights)
-        binned = Binned(schema, bins, codes, targets, weights)
+        binned = BinnedRows(schema, bins, codes, targets, weights)
         trees = grow_trees(binned, growth, range(self.n_estimators), int(seed), n_jobs=self.n_jobs)
         if voting == "wv":
             values = encode(schema, table[held])
-            scores = score_trees(Forest(schema, trees), values, targets[held], self.n_jobs)
-            trees = with_vote_weights(trees, scores)
-        return Forest(schema, trees, voting)
+            scores = Forest(schema, trees).score_trees(values, targets[held], self.n_jobs)
+            trees = trees.with_vote_weights(scores.vote_weights)
+        return Forest(schema, trees, voting, grown_with=growth)
 
     def _adopt(self, forest: Forest) -> Self:
         self.forest_ = forest
@@ -86,9 +92,6 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         self.__dict__.pop("feature_names_in_", None)
         if forest.schema.named:
             self.feature_names_in_ = np.array(forest.schema.names, dtype=object)
-        if forest.schema.classes:
-            self.classes_ = np.array(forest.schema.classes)
-            self.n_classes_ = len(self.classes_)
         return self
 
     def _fitted(self) -> Forest:
@@ -143,6 +146,8 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
     weighted by each tree's recall on a fifth of the rows, which is held out of training).
     """
 
+    _task = Classification
+
     def __init__(
         self,
         n_estimators: int = 100,
@@ -174,9 +179,15 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         classes, codes = labels.factorize(y)
-        self._adopt(self._grow(X, y, classes, codes, sample_weight, parse_voting(self.voting)))
+        task = Classification(tuple(classes.tolist()))
+        self._adopt(self._grow(X, y, task, codes, sample_weight, parse_voting(self.voting)))
         self.classes_ = classes
         return self
+
+    def _adopt(self, forest: Forest) -> Self:
+        self.classes_ = np.array(forest.schema.classes)
+        self.n_classes_ = len(self.classes_)
+        return super()._adopt(forest)
 
     def _fitted(self) -> Forest:
         """The forest, under the voting that is set now."""
@@ -205,6 +216,8 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
 class RandomForestRegressor(RegressorMixin, _ForestEstimator):  # type: ignore[misc]
     """A random forest for a numeric target, with scikit-learn's parameters."""
 
+    _task = Regression
+
     def __init__(
         self,
         n_estimators: int = 100,
@@ -232,33 +245,50 @@ class RandomForestRegressor(RegressorMixin, _ForestEstimator):  # type: ignore[m
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         targets = labels.as_numbers(y)
-        return self._adopt(self._grow(X, y, np.empty(0), targets, sample_weight, "mean"))
+        return self._adopt(self._grow(X, y, Regression(), targets, sample_weight, "mean"))
 
     def predict(self, X: Any) -> Array:
-        return self._outputs(X)
+        return self._outputs(X, self._fitted().schema.task.predictions)
 
 
 Estimator = RandomForestClassifier | RandomForestRegressor
 
 
+def new_estimator(task: type[Task], settings: TreeSettings | None, **parameters: Any) -> Estimator:
+    """The unfitted estimator for `task`, given those `settings` and `parameters` that it takes."""
+    kind = next(kind for kind in get_args(Estimator) if issubclass(task, kind._task))
+    estimator: Estimator = kind()
+    wanted = (settings.parameters() if settings else {}) | parameters
+    for name in wanted.keys() & vars(estimator).keys():
+        setattr(estimator, name, wanted[name])
+    return estimator
+
+
 def as_estimator(forest: Forest, n_jobs: int | None = -1) -> Estimator:
-    if not forest.schema.classes:
-        return RandomForestRegressor(len(forest.trees), n_jobs=n_jobs)._adopt(forest)
-    voting = "soft" if forest.combiner == "softmax" else forest.combiner
-    return RandomForestClassifier(len(forest.trees), voting=voting, n_jobs=n_jobs)._adopt(forest)
+    """`forest` as a fitted estimator that has its settings, and predicts on `n_jobs` threads."""
+    estimator = new_estimator(
+        type(forest.schema.task),
+        forest.grown_with,
+        n_estimators=len(forest.trees),
+        voting=forest.combiner if forest.has_shares else "soft",
+        n_jobs=n_jobs,
+    )
+    return estimator._adopt(forest)
 
 
 def load(path: str | PathLike[str]) -> Estimator:
-    """Read a model file. It predicts on all cores."""
+    """Read the model file at `path`, as a fitted estimator that predicts on all cores."""
     return as_estimator(load_forest(path))
 
 
 def from_sklearn(forest: Any) -> Estimator:
-    """Convert a fitted scikit-learn RandomForest or ExtraTrees estimator. It predicts the same."""
+    """Convert a fitted scikit-learn RandomForest or ExtraTrees `forest`. It predicts the same."""
     classes = getattr(forest, "classes_", None)
     trees = convert_trees(forest, None if classes is None else np.arange(len(classes)))
     names = getattr(forest, "feature_names_in_", None)
     positional = (f"x{at}" for at in range(forest.n_features_in_))
     columns = tuple(map(Column, positional if names is None else names))
-    schema = Schema(columns, () if classes is None else tuple(classes.tolist()), names is not None)
-    return as_estimator(Forest(schema, trees, "mean" if classes is None else "soft"), forest.n_jobs)
+    task = Regression() if classes is None else Classification(tuple(classes.tolist()))
+    schema = Schema.of(Features(columns=columns, named=names is not None), task)
+    converted = Forest.averaging(schema, trees, grown_with=TreeSettings.of_estimator(forest))
+    return as_estimator(converted, forest.n_jobs)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drf_flower.forest.compiled import (
+from drf_flower.compiled import (
     KEYS_AT_ONCE,
     Array,
     count_below,
@@ -15,7 +15,7 @@ from drf_flower.forest.compiled import (
     signed,
     unsigned,
 )
-from drf_flower.forest.cuts import (
+from drf_flower.forest.splitter import (
     BIN_SHIFT,
     ENTROPY,
     LANE_SIZE,
@@ -74,7 +74,7 @@ class Work(NamedTuple):
     draft_values: Array
 
 
-class Grown(NamedTuple):
+class FinishedTree(NamedTuple):
     """The finished tree in the layout of Trees."""
 
     nodes: Array
@@ -84,7 +84,7 @@ class Grown(NamedTuple):
     gains: Array  # by feature
 
 
-def new_work(n_rows: int, n_features: int, width: int) -> tuple[Work, Grown]:
+def new_work(n_rows: int, n_features: int, width: int) -> tuple[Work, FinishedTree]:
     work = Work(
         tags=np.empty(n_rows, np.int64),
         features=np.empty(n_features, np.int64),
@@ -103,7 +103,7 @@ def new_work(n_rows: int, n_features: int, width: int) -> tuple[Work, Grown]:
         draft_values=np.empty(n_rows),
     )
     nodes, sizes, columns = (np.empty(size * n_rows, np.int32) for size in (2, 1, 1))
-    return work, Grown(nodes, sizes, columns, np.empty(n_rows), np.empty(n_features))
+    return work, FinishedTree(nodes, sizes, columns, np.empty(n_rows), np.empty(n_features))
 
 
 @inlined
@@ -360,7 +360,7 @@ def _draft_leaf(data: Data, work: Work, search: Search, node: Node, row: int, fi
 
 
 @inlined
-def _breadth_first(work: Work, grown: Grown, n_nodes: int) -> tuple[int, int, int]:
+def _breadth_first(work: Work, grown: FinishedTree, n_nodes: int) -> tuple[int, int, int]:
     nodes = grown.nodes  # holds the queue of drafts ahead of the finished nodes
     nodes[0], queued, n_leaves, n_entries = 0, 1, 0, 0
     for at in range(n_nodes):
@@ -388,7 +388,7 @@ def _push(stack: Array, top: int, entry: tuple[int, int, int, int, int]) -> int:
 
 @kernel
 def grow_tree(
-    data: Data, rules: Rules, seed: int, work: Work, search: Search, grown: Grown
+    data: Data, rules: Rules, seed: int, work: Work, search: Search, grown: FinishedTree
 ) -> tuple[int, int, int]:
     """Grow on the rows that `work.tags` weights. Returns the counts of nodes, leaves, entries."""
     n_rows = 0

@@ -1,136 +1,24 @@
 """Growing many trees: their settings, seeds and bootstrap samples."""
 
-import hashlib
-import math
 from collections.abc import Sequence
-from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, Self
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
-from drf_flower.forest.bins import Bins
-from drf_flower.forest.compiled import Array, kernel, random_below, unsigned
-from drf_flower.forest.cuts import CRITERIA, LANE_SIZE, LOW_HALF, new_search
-from drf_flower.forest.grower import Data, Rules, grow_tree, new_work
-from drf_flower.forest.threads import in_threads
-from drf_flower.forest.trees import Rows, Trees, on_edges
-from drf_flower.table.labels import positions
-from drf_flower.table.limits import MAX_ROWS, MAX_TREES_TIMES_CLASSES
-from drf_flower.table.schema import Label, Schema, refuse_past
+from drf_flower.checks import refuse_past, within
+from drf_flower.compiled import Array, kernel, random_below, unsigned
+from drf_flower.forest.binning import Bins
+from drf_flower.forest.grower import Data, grow_tree, new_work
+from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.splitter import LANE_SIZE, LOW_HALF, new_search
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.trees import Trees, on_edges
+from drf_flower.limits import MAX_ROWS, MAX_TREES_TIMES_CLASSES
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
+from drf_flower.threads import in_threads
 
 _TOTAL_WEIGHT = 2**30
-
-
-def check_count(name: str, value: Any, least: int, most: int = MAX_ROWS) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
-
-
-def _check_size(name: str, value: Any, least: int, most_share: int = 1) -> None:
-    if isinstance(value, Integral):
-        check_count(name, value, least)
-    elif not isinstance(value, Real) or not 0 < float(value) <= most_share:
-        raise ValueError(
-            f"{name} must be a whole number or a share in (0, {most_share}], not {value!r}"
-        )
-
-
-def _rows(size: float, n_rows: int) -> int:
-    return size if isinstance(size, int) else math.ceil(size * n_rows)
-
-
-class Growth(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """scikit-learn's settings for growing a tree."""
-
-    criterion: str = "gini"
-    max_depth: int | None = None
-    max_features: Literal["sqrt", "log2"] | int | float | None = "sqrt"
-    min_samples_split: int | float = 2
-    min_samples_leaf: int | float = 1
-    bootstrap: bool = True
-    max_samples: int | float | None = None
-    class_weight: str | tuple[tuple[Label, float], ...] | None = None
-
-    def __post_init__(self) -> None:
-        if self.criterion not in CRITERIA:
-            raise ValueError(f"criterion must be one of {list(CRITERIA)}, not {self.criterion!r}")
-        if self.max_depth is not None:
-            check_count("max_depth", self.max_depth, 1)
-        if self.max_features not in ("sqrt", "log2", None):
-            _check_size('max_features, unless "sqrt" or "log2",', self.max_features, 1)
-        _check_size("min_samples_split", self.min_samples_split, 2)
-        _check_size("min_samples_leaf", self.min_samples_leaf, 1)
-        if not isinstance(self.bootstrap, bool):
-            raise ValueError(f"bootstrap must be True or False, not {self.bootstrap!r}")
-        if self.max_samples is not None:
-            _check_size("max_samples", self.max_samples, 1, most_share=100)
-            if not self.bootstrap:
-                raise ValueError("max_samples needs bootstrap=True")
-        if not isinstance(self.class_weight, tuple | None) and not self.balanced:
-            raise ValueError('class_weight must be "balanced", "balanced_subsample" or a dict')
-
-    @classmethod
-    def of(cls, regression: bool, **settings: Any) -> Self:
-        """From keyword arguments as scikit-learn takes them, with the task's defaults."""
-        if unknown := settings.keys() - set(cls.__struct_fields__):
-            raise TypeError(f"unknown setting {min(unknown)!r}")
-        defaults = {"criterion": "squared_error", "max_features": 1.0} if regression else {}
-        if isinstance(settings.get("class_weight"), dict):
-            settings["class_weight"] = tuple(settings["class_weight"].items())
-        growth = cls(
-            **defaults | msgspec.to_builtins(settings, enc_hook=lambda value: value.item())
-        )
-        growth.check_task(regression)
-        return growth
-
-    def check_task(self, regression: bool) -> None:
-        if regression != (self.criterion == "squared_error"):
-            task = "regression" if regression else "classification"
-            raise ValueError(f"criterion {self.criterion!r} is not one for {task}")
-        if regression and self.class_weight is not None:
-            raise ValueError("class_weight is not a setting for regression")
-
-    @property
-    def balanced(self) -> bool:
-        return self.class_weight in ("balanced", "balanced_subsample")
-
-    def rules(self, n_rows: int, n_features: int, leaf_floor: int = 1) -> Rules:
-        wanted = self.max_features
-        if wanted is None or isinstance(wanted, str):
-            wanted = int({"sqrt": math.sqrt, "log2": math.log2, None: float}[wanted](n_features))
-        drawn = wanted if isinstance(wanted, int) else int(wanted * n_features)
-        min_leaf = max(_rows(self.min_samples_leaf, n_rows), leaf_floor)
-        return Rules(
-            criterion=CRITERIA[self.criterion],
-            max_depth=self.max_depth or MAX_ROWS,
-            max_features=min(max(drawn, 1), n_features),
-            min_split=max(_rows(self.min_samples_split, n_rows), 2 * min_leaf),
-            min_leaf=min_leaf,
-        )
-
-    def class_weights(self, classes: Sequence[Label], totals: Array) -> Array:
-        if self.balanced:
-            return np.asarray(totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1))
-        weights = np.ones(len(classes))
-        if isinstance(self.class_weight, tuple):
-            found = positions(classes, [label for label, _ in self.class_weight])
-            for at, (label, weight) in zip(found, self.class_weight, strict=True):
-                if at >= 0:
-                    weights[at] = weight
-                elif (found >= 0).sum() < len(classes):
-                    raise ValueError(f"class_weight names {label!r}, which is not a class")
-        return weights
-
-
-def derive_seed(*parts: object, secret: bytes = b"") -> int:
-    """63 bits that depend on the parts and the secret alone."""
-    digest = hashlib.blake2b(repr((parts, secret)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 1
 
 
 def feature_order(schema: Schema) -> Array:
@@ -139,7 +27,7 @@ def feature_order(schema: Schema) -> Array:
     return np.argsort(names, kind="stable") if schema.named else np.arange(len(names))
 
 
-class Binned(NamedTuple):
+class BinnedRows(NamedTuple):
     """Rows that are ready to grow trees on."""
 
     schema: Schema
@@ -158,9 +46,8 @@ class _Sampling(NamedTuple):
     min_rows: int
 
 
-def _sampling(table: Binned, growth: Growth, leaf_floor: int) -> _Sampling:
+def _sampling(table: BinnedRows, labels: Array, growth: TreeSettings, leaf_floor: int) -> _Sampling:
     classes = table.schema.classes
-    labels = table.targets.astype(np.int64) if classes else np.zeros(len(table.targets), np.int64)
     weights = np.ones(len(labels)) if table.weights is None else table.weights.astype(np.float64)
     per_sample = growth.bootstrap and growth.class_weight == "balanced_subsample"
     if growth.class_weight is not None and not per_sample:
@@ -226,8 +113,8 @@ def _draw_sample(sampling: _Sampling, seed: int, tags: Array) -> None:
 
 
 def grow_trees(
-    table: Binned,
-    growth: Growth,
+    table: BinnedRows,
+    growth: TreeSettings,
     indices: Sequence[int],
     seed: int,
     *,
@@ -238,16 +125,16 @@ def grow_trees(
 ) -> Trees:
     """Grow the trees with these indices. Each depends on its index, not on the others."""
     schema, n_rows = table.schema, len(table.targets)
-    growth.check_task(regression=not schema.classes)
+    growth.check(type(schema.task))
     refuse_past(MAX_TREES_TIMES_CLASSES, len(indices) * schema.width, "trees × classes")
-    in_range = not schema.classes or ((table.targets >= 0) & (table.targets < schema.width)).all()
+    labels, amounts = schema.task.node_targets(table.targets)
+    in_range = within(labels, 0, schema.width - 1)
     if table.codes.shape != (len(table.bins.edges), n_rows) or not in_range:
         raise ValueError("the binned rows and their targets do not match")
-    sampling = _sampling(table, growth, leaf_floor)
-    rules = growth.rules(len(sampling.rows), len(schema.columns), leaf_floor)
-    targets = np.empty(0) if schema.classes else np.array(table.targets, np.float64)
-    data = Data(table.codes, table.bins.lane_start, table.bins.lane_bins, targets)
+    sampling = _sampling(table, labels, growth, leaf_floor)
     order = feature_order(schema)
+    rules = growth.with_floor(leaf_floor, len(sampling.rows)).rules(len(sampling.rows), len(order))
+    data = Data(table.codes, table.bins.lane_start, table.bins.lane_bins, amounts)
 
     def work(start: int, stop: int) -> list[tuple[Array, ...]]:
         memory, grown = new_work(n_rows, len(order), schema.width)
@@ -275,5 +162,8 @@ def grow_trees(
     nodes, sizes, columns, values, used, gains = map(np.concatenate, parts)
     tree_sizes, n_used = (np.array(list(map(len, parts[at])), np.int32) for at in (0, 4))
     del shares, parts
-    leaves, importances = Rows(sizes, columns, values), Rows(n_used, used.astype(np.int32), gains)
+    leaves, importances = (
+        SparseRows(sizes, columns, values),
+        SparseRows(n_used, used.astype(np.int32), gains),
+    )
     return on_edges(table.bins, tree_sizes, nodes, leaves, importances, site)

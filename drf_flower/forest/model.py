@@ -3,18 +3,22 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 import msgspec
 import numpy as np
 
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.trees import Rows, Trees, require, starts_of
-from drf_flower.forest.walk import Ballots, Packed, find_leaves, pack_trees, sum_votes
-from drf_flower.table.schema import Label, Schema
+from drf_flower.checks import require
+from drf_flower.compiled import Array
+from drf_flower.forest.predictor import LeafVotes, PackedTrees, find_leaves, pack_trees, sum_votes
+from drf_flower.forest.sparse import SparseRows, starts_of
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.trees import Trees
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Label
+from drf_flower.tasks.task import Combiner, TreeScores
 
 Voting = Literal["soft", "sv", "wv"]
-Combiner = Literal["soft", "sv", "wv", "mean", "softmax"]
 
 # Divisible by 1 to 16, so that the shares of small leaves tie exactly.
 _WHOLE_VOTE = 4 * 720_720
@@ -54,31 +58,44 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
     bias: tuple[float, ...] = ()  # softmax: probabilities follow bias + leaf sum / temperature
     temperature: float = 1.0
     federation: Federation | None = None
+    grown_with: TreeSettings | None = None
 
     @classmethod
-    def averaging(cls, schema: Schema, trees: Trees, federation: Federation | None = None) -> Self:
-        """The forest that takes the mean of its leaves: class shares, or regression values."""
-        return cls(schema, trees, "soft" if schema.classes else "mean", federation=federation)
+    def averaging(
+        cls,
+        schema: Schema,
+        trees: Trees,
+        federation: Federation | None = None,
+        grown_with: TreeSettings | None = None,
+    ) -> Self:
+        """The forest that takes the plain mean of its leaves. The arguments are its fields."""
+        combiner = schema.task.combiners[0]
+        return cls(schema, trees, combiner, federation=federation, grown_with=grown_with)
+
+    @property
+    def has_shares(self) -> bool:
+        """Whether leaves hold class shares, and not values or log scores."""
+        return self.combiner in get_args(Voting)
 
     def check(self) -> None:
         """Raise ValueError unless this forest is whole. Call it on any that comes from outside."""
         schema, scores = self.schema, self.combiner == "softmax"
-        require((self.combiner == "mean") != bool(schema.classes), "the task is inconsistent")
+        require(self.combiner in schema.task.combiners, "the task is inconsistent")
         require(len(self.bias) == scores * schema.width, "the bias has the wrong size")
         usable = all(abs(value) < 1e100 for value in self.bias) and self.temperature > 1e-100
         require(usable and self.temperature < 1e100, "the bias or temperature is out of range")
-        self.trees.check(len(schema.columns), schema.width, bool(schema.classes) and not scores)
+        self.trees.check(len(schema.columns), schema.width, self.has_shares)
 
     @cached_property
     def vote_scale(self) -> float:
         """What a leaf value of 1 counts. Totals are integers, so their order cannot matter."""
-        if self.combiner not in ("mean", "softmax"):
+        if self.has_shares:
             return _WHOLE_VOTE
         largest = float(np.abs(self.trees.leaves.values).max(initial=1e-200))
         return math.ldexp(1, 42 - math.frexp(largest)[1])
 
     @cached_property
-    def _leaf_votes(self) -> Array:
+    def _leaf_classes(self) -> Array:
         """The largest column of each row of the leaf table; the first on a tie."""
         leaves = self.trees.leaves
         if not len(leaves.values):
@@ -89,32 +106,32 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         )
         return np.minimum.reduceat(np.where(is_largest, leaves.columns, self.schema.width), firsts)
 
-    def node_classes(self) -> Array:
-        """The class that each leaf votes for, by node, for leaves of class shares."""
-        classes = -1 - self.trees.nodes
-        classes[self.trees.nodes == 0] = self._leaf_votes
-        return classes
+    def _leaf_predictions(self) -> Array:
+        """By node, the class that a leaf of shares votes for, or else the leaf's value."""
+        nodes = self.trees.nodes
+        predictions: Array
+        if self.has_shares:
+            predictions = -1 - nodes
+            predictions[nodes == 0] = self._leaf_classes
+        else:
+            predictions = np.zeros(len(nodes))
+            predictions[nodes == 0] = self.trees.leaves.dense(1)[:, 0]
+        return predictions
 
-    def node_values(self) -> Array:
-        """Each leaf's value, by node, for regression."""
-        values = np.zeros(len(self.trees.nodes))
-        values[self.trees.nodes == 0] = self.trees.leaves.dense(1)[:, 0]
-        return values
-
-    def ballots(self, scale: float) -> Ballots:
+    def leaf_votes(self, scale: float) -> LeafVotes:
         """What each leaf adds to the totals under this combiner."""
         trees, width = self.trees, self.schema.width
         leaves, pure = trees.leaves, np.ones((1, width))
         if self.combiner in ("sv", "wv"):
-            votes, weights = self._leaf_votes, np.ones(len(leaves.sizes))
+            votes, weights = self._leaf_classes, np.ones(len(leaves.sizes))
             if self.combiner == "wv":
                 pure = trees.vote_weights.dense(width)
                 tree_of_leaf = np.repeat(np.arange(len(trees)), trees.sizes)[trees.nodes == 0]
                 weights = pure[tree_of_leaf, votes]
-            leaves = Rows(np.ones(len(votes), np.int32), votes, weights)
-        if self.combiner in ("mean", "softmax"):
+            leaves = SparseRows(np.ones(len(votes), np.int32), votes, weights)
+        if not self.has_shares:
             pure = np.ones((0, width))
-        return Ballots(
+        return LeafVotes(
             leaves.sizes,
             np.append(leaves.columns, np.tile(np.arange(width), len(pure))).astype(np.int32),
             np.rint(np.append(leaves.values, pure) * scale).astype(np.int64),
@@ -122,8 +139,8 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         )
 
     @cached_property
-    def _packed(self) -> Packed:
-        return pack_trees(self.trees, self.ballots(self.vote_scale))
+    def _packed(self) -> PackedTrees:
+        return pack_trees(self.trees, self.leaf_votes(self.vote_scale))
 
     def _checked(self, values: Array) -> Array:
         fits = values.ndim == 2 and values.shape[1] == len(self.schema.columns)
@@ -133,7 +150,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
     def totals(self, values: Array, n_jobs: int | None = 1, scale: float | None = None) -> Array:
         """Summed votes. Those of parts of a forest add up, given the least of their scales."""
         own = scale is None or scale == self.vote_scale
-        packed = self._packed if own else pack_trees(self.trees, self.ballots(scale or 1))
+        packed = self._packed if own else pack_trees(self.trees, self.leaf_votes(scale or 1))
         return sum_votes(packed, self._checked(values), self.schema.width, n_jobs)
 
     def combine(self, totals: Array, n_trees: int, scale: float) -> Array:
@@ -156,6 +173,12 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         for first in range(0, len(values), step):
             rows = slice(first, first + step)
             yield rows, find_leaves(self._packed, self._checked(values)[rows], n_jobs)
+
+    def score_trees(self, values: Array, targets: Array, n_jobs: int | None = 1) -> TreeScores:
+        """How each tree does alone on the held-out `values` and their encoded `targets`."""
+        require(len(values) == len(targets), "the rows and their targets do not match")
+        reached, task = self.reached(values, n_jobs), self.schema.task
+        return task.score_trees(len(self.trees), reached, self._leaf_predictions(), targets)
 
     def feature_importances(self) -> Array:
         shares = self.trees.importances

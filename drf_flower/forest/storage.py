@@ -1,7 +1,6 @@
 """The model file. docs/model-format.md describes it."""
 
 import os
-import secrets
 import zlib
 from pathlib import Path
 
@@ -9,26 +8,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from drf_flower.atomic import write_atomically
 from drf_flower.forest.model import Forest
-from drf_flower.forest.packet import Packet, pack, unpack
+from drf_flower.packet import Packet, pack, unpack
 
 FORMAT = "drf-flower"
-VERSION = 1
-
-
-def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o666) -> None:
-    """After a crash the file holds either what it held before, or all of `data`."""
-    target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+VERSION = 2  # version 1 lacks the schema's task and `grown_with`, both of which have defaults
 
 
 def _checksum(packet: Packet) -> int:
@@ -54,7 +39,7 @@ def load_forest(path: str | os.PathLike[str]) -> Forest:
     try:
         tensors = safetensors.numpy.load(data)
         version, checksum = tensors.pop(FORMAT).tolist()
-        if version == VERSION:
+        if 1 <= version <= VERSION:
             header = tensors.pop("header").tobytes()
             packet = Packet(header, [tensors[str(at)] for at in range(len(tensors))])
             if _checksum(packet) != checksum:
@@ -65,6 +50,6 @@ def load_forest(path: str | os.PathLike[str]) -> Forest:
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not a drf-flower model: {error}") from None
     raise ValueError(
-        f"{path} has format version {version}, and this release reads version {VERSION}: "
+        f"{path} has format version {version}, and this release reads up to {VERSION}: "
         "upgrade drf-flower to open a newer model"
     )

@@ -7,83 +7,13 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.forest.bins import Bins
-from drf_flower.forest.compiled import Array, kernel, unsigned
-from drf_flower.forest.cuts import LANE_SIZE
-from drf_flower.forest.packet import Floats, Ints
-from drf_flower.table.limits import MAX_CLASSES, MAX_TREES, MAX_TREES_TIMES_CLASSES
-from drf_flower.table.schema import refuse_past
-
-
-def starts_of(sizes: Array) -> Array:
-    """Where each stretch starts, and last where all end."""
-    starts = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=starts[1:])
-    return starts
-
-
-def stretches(starts: Array, sizes: Array) -> Array:
-    """The indices of all these stretches, one after another."""
-    offsets = starts_of(sizes)
-    return np.asarray(np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1]))
-
-
-def require(condition: object, fault: str) -> None:
-    if not condition:
-        raise ValueError(fault)
-
-
-def within(array: Array, least: float, most: float) -> bool:
-    """False for NaN too."""
-    return not len(array) or bool(least <= array.min() and array.max() <= most)
-
-
-class Rows(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
-    """A sparse table: each row's number of entries, and the entries' columns and values."""
-
-    sizes: Ints
-    columns: Ints
-    values: Floats
-
-    @classmethod
-    def of(cls, dense: Array) -> Self:
-        rows, columns = dense.nonzero()
-        sizes = np.bincount(rows, minlength=len(dense)).astype(np.int32)
-        return cls(sizes, columns.astype(np.int32), dense[rows, columns].astype(np.float64))
-
-    @classmethod
-    def empty(cls, n_rows: int) -> Self:
-        return cls(np.zeros(n_rows, np.int32), np.empty(0, np.int32), np.empty(0))
-
-    @classmethod
-    def join(cls, tables: Sequence[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*map(msgspec.structs.astuple, tables), strict=True)))
-
-    @property
-    def row_of_entry(self) -> Array:
-        return np.repeat(np.arange(len(self.sizes)), self.sizes)
-
-    def dense(self, width: int) -> Array:
-        table = np.zeros((len(self.sizes), width))
-        table[self.row_of_entry, self.columns] = self.values
-        return table
-
-    def take(self, rows: Array) -> Self:
-        entries = stretches(starts_of(self.sizes)[rows], self.sizes[rows])
-        return type(self)(self.sizes[rows], self.columns[entries], self.values[entries])
-
-    def shares(self) -> Self:
-        """Each row divided by its sum, in single precision."""
-        rows = self.row_of_entry
-        shares = self.values / np.bincount(rows, self.values)[rows]
-        return replace(self, values=shares.astype(np.float32).astype(np.float64))
-
-    def check(self, what: str, n_rows: int, width: int, least: float, most: float) -> None:
-        fits = len(self.sizes) == n_rows and within(self.sizes, 0, width)
-        fits = fits and self.sizes.sum(dtype=np.int64) == len(self.columns) == len(self.values)
-        require(fits, f"the {what} have the wrong sizes")
-        require(within(self.columns, 0, width - 1), f"the {what} name an unknown class or feature")
-        require(within(self.values, least, most), f"the {what} hold NaN or a value out of range")
+from drf_flower.checks import refuse_past, require, within
+from drf_flower.compiled import Array, kernel, unsigned
+from drf_flower.forest.binning import Bins
+from drf_flower.forest.sparse import SparseRows, starts_of, stretches
+from drf_flower.forest.splitter import LANE_SIZE
+from drf_flower.limits import MAX_CLASSES, MAX_TREES, MAX_TREES_TIMES_CLASSES
+from drf_flower.packet import Floats, Ints
 
 
 @kernel
@@ -118,9 +48,9 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
     nodes: Ints
     cut_features: Ints  # cuts are distinct, sorted by feature and threshold, and all in use
     cut_thresholds: Floats
-    leaves: Rows
-    importances: Rows  # by tree and feature
-    vote_weights: Rows  # by tree and class, for weighted voting
+    leaves: SparseRows
+    importances: SparseRows  # by tree and feature
+    vote_weights: SparseRows  # by tree and class, for weighted voting
     sites: tuple[str, ...]
 
     def __len__(self) -> int:
@@ -128,7 +58,7 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
 
     @classmethod
     def none(cls) -> Self:
-        ints, rows = np.empty(0, np.int32), Rows.empty(0)
+        ints, rows = np.empty(0, np.int32), SparseRows.empty(0)
         return cls(ints, ints, ints, np.empty(0), rows, rows, rows, ())
 
     @classmethod
@@ -138,13 +68,13 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         nodes: Array,
         features: Array,
         thresholds: Array,
-        leaves: Rows,
-        importances: Rows | None = None,
+        leaves: SparseRows,
+        importances: SparseRows | None = None,
         site: str = "",
     ) -> Self:
         """From nodes whose cuts are in any order, repeated or unused."""
         nodes, features, thresholds = _tidy_cuts(nodes, features, thresholds)
-        nothing = Rows.empty(len(sizes))
+        nothing = SparseRows.empty(len(sizes))
         return cls(
             sizes.astype(np.int32),
             nodes,
@@ -170,9 +100,9 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
                 np.concatenate([part.cut_features for part in parts]),
                 np.concatenate([part.cut_thresholds for part in parts]),
             ),
-            Rows.join([part.leaves for part in parts]),
-            Rows.join([part.importances for part in parts]),
-            Rows.join([part.vote_weights for part in parts]),
+            SparseRows.join([part.leaves for part in parts]),
+            SparseRows.join([part.importances for part in parts]),
+            SparseRows.join([part.vote_weights for part in parts]),
             tuple(site for part in parts for site in part.sites),
         )
 
@@ -194,9 +124,13 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         """By node, the row in `leaves` of each leaf that has one."""
         return np.cumsum(self.nodes == 0, dtype=np.int64) - 1
 
-    def with_leaves(self, leaves: Rows) -> Self:
+    def with_leaves(self, leaves: SparseRows) -> Self:
         """The same splits, with one row of `leaves` for every leaf, in node order."""
         return replace(self, nodes=np.maximum(self.nodes, 0), leaves=leaves)
+
+    def with_vote_weights(self, weights: Array) -> Self:
+        """The same trees, with `weights` (trees × classes) for weighted voting."""
+        return replace(self, vote_weights=SparseRows.of(weights.astype(np.float32)))
 
     def check(self, n_features: int, width: int, shares: bool) -> None:
         """Raise ValueError unless kernels can safely run on these trees."""
@@ -263,7 +197,7 @@ def _tidy_cuts(nodes: Array, features: Array, thresholds: Array) -> tuple[Array,
 
 
 def on_edges(
-    bins: Bins, sizes: Array, nodes: Array, leaves: Rows, gains: Rows, site: str = ""
+    bins: Bins, sizes: Array, nodes: Array, leaves: SparseRows, gains: SparseRows, site: str = ""
 ) -> Trees:
     """Trees from nodes made by split_code. They keep only the edges that they use."""
     features = np.repeat(bins.lane_features.astype(np.int32), LANE_SIZE)

@@ -8,13 +8,14 @@ import math
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.forest.compiled import Array
+from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
-from drf_flower.forest.trees import Rows, Trees
+from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.trees import Trees
 from drf_flower.privacy.guided import guided_trees
 from drf_flower.privacy.releases import UNIT, Queries, Query, check_size
 from drf_flower.privacy.sketch import Sketch, by_tree, one_leaf, sketch
-from drf_flower.table.schema import Schema
+from drf_flower.schema import Schema
 
 _SKETCH_PARTS = 0.01, 0.04, 0.15  # of ρ; the steps share the rest equally
 _STEPS = 24
@@ -34,7 +35,7 @@ def _leaf_sums(centred: Array) -> Array:
 
 
 def _scored(trees: Trees, scores: Array) -> Trees:
-    return trees.with_leaves(Rows.of(scores.astype(np.float32)))
+    return trees.with_leaves(SparseRows.of(scores.astype(np.float32)))
 
 
 def _start(seen: Sketch, schema: Schema, most_trees: int) -> Trees:
@@ -70,7 +71,7 @@ def boost(
 
     for step in range(n_steps):
         trees, expected = guided_trees(seen, (n_trees + step) // n_steps, n_leaves, rng)
-        asked = replace(trees, importances=Rows.empty(len(trees)))
+        asked = replace(trees, importances=SparseRows.empty(len(trees)))
         centred = yield Query(asked, step_rho, model=model or one_leaf(), bias=bias)
         sums = np.concatenate([_leaf_sums(own) for own in by_tree(trees, centred)])
         damping = expected.sum(axis=1, keepdims=True) / rate + noise_damping

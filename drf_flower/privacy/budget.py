@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
-from drf_flower.forest.storage import write_atomically
+from drf_flower.atomic import write_atomically
 from drf_flower.privacy.noise import require_opendp, rho_for
 
 DEFAULT_DELTA = 1e-6

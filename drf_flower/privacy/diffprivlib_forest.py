@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.scores import Scores
-from drf_flower.forest.trees import Rows, Trees, breadth_first
+from drf_flower.compiled import Array
+from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.trees import Trees, breadth_first
 from drf_flower.privacy.budget import Cost
 from drf_flower.privacy.local_forest import Account
-from drf_flower.privacy.releases import Sample, check_size, secret_parts
+from drf_flower.privacy.releases import PublicRows, check_size, secret_parts
 from drf_flower.privacy.sketch import bounds_of
+from drf_flower.tasks.task import TreeScores
 
 _DEFAULT_TREES, _DEFAULT_DEPTH = 10, 5  # diffprivlib's own
 
@@ -46,12 +47,12 @@ def _convert(tree: Any, highs: Array) -> Trees:
     # Missing values go left, where the lower bound that stood in for them went.
     nodes = np.where(is_split, 2 * np.cumsum(is_split), -1 - tree.value[order, 0].argmax(axis=1))
     clipped = np.where(thresholds < highs[features], thresholds, np.inf)
-    return Trees.of(sizes, nodes, features, clipped, Rows.empty(0))
+    return Trees.of(sizes, nodes, features, clipped, SparseRows.empty(0))
 
 
 def grow_with_diffprivlib(
-    sample: Sample, epsilon: float, n_trees: int | None, depth: int | None, account: Account
-) -> tuple[Trees, Scores]:
+    sample: PublicRows, epsilon: float, n_trees: int | None, depth: int | None, account: Account
+) -> tuple[Trees, TreeScores]:
     """Leaves hold a noisy class and no count, so there are no scores and votes weigh the same."""
     library, schema = require_diffprivlib(), sample.schema
     n_trees, depth = n_trees or _DEFAULT_TREES, depth or _DEFAULT_DEPTH
@@ -73,4 +74,4 @@ def grow_with_diffprivlib(
         tree.fit(values[parts == part], sample.labels[parts == part], check_input=False)
         trees.append(_convert(tree.tree_, highs))
     unscored = np.zeros(n_trees)
-    return Trees.join(trees), Scores(unscored, unscored, np.ones((n_trees, schema.width)))
+    return Trees.join(trees), TreeScores(unscored, unscored, np.ones((n_trees, schema.width)))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.trees import Rows, Trees, breadth_first
+from drf_flower.compiled import Array
+from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.trees import Trees, breadth_first
 from drf_flower.privacy.sketch import Sketch
 
 _CANDIDATES = 2  # random splits that compete at each node
@@ -66,7 +67,9 @@ def _grow(
     order, sizes = breadth_first(children, 1)
     masses = np.array([nodes[at].mass for at in order if not codes[at]])
     cuts = np.array(features, np.int32), np.array(thresholds)
-    return Trees.of(sizes, codes[order], *cuts, Rows.empty(len(masses)), Rows.of(gains)), masses
+    return Trees.of(
+        sizes, codes[order], *cuts, SparseRows.empty(len(masses)), SparseRows.of(gains)
+    ), masses
 
 
 def guided_trees(

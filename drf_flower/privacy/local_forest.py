@@ -4,13 +4,14 @@ from typing import Protocol
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.scores import Scores
-from drf_flower.forest.trees import Rows, Trees
+from drf_flower.compiled import Array
+from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.trees import Trees
 from drf_flower.privacy.budget import SPENDABLE, Cost, Privacy
 from drf_flower.privacy.guided import guided_trees
-from drf_flower.privacy.releases import Query, Sample, check_size, release, release_parts
+from drf_flower.privacy.releases import PublicRows, Query, check_size, release, release_parts
 from drf_flower.privacy.sketch import Sketch, blind_sketch, by_tree, one_leaf, sketch
+from drf_flower.tasks.task import TreeScores
 
 _SKETCH_PARTS = 0.01, 0.06, 0.23  # of ρ; the leaves get the rest
 _MOST_TREES = 10
@@ -24,7 +25,7 @@ class Account(Protocol):
         """Raises if there is no room."""
 
 
-def _own_sketch(sample: Sample, rho: float) -> Sketch:
+def _own_sketch(sample: PublicRows, rho: float) -> Sketch:
     queries = sketch(sample.schema, 1, rho, _SKETCH_PARTS)
     query = next(queries)
     try:
@@ -35,23 +36,23 @@ def _own_sketch(sample: Sample, rho: float) -> Sketch:
         return seen
 
 
-def _scores(trees: Trees, evidence: Array) -> Scores:
+def _scores(trees: Trees, evidence: Array) -> TreeScores:
     """How each tree does on the rows that its noisy counts describe, which costs nothing more."""
     tables = by_tree(trees, evidence)
     hits = np.array([np.bincount(own.argmax(1), own.max(1), own.shape[1]) for own in tables])
     counts = np.array([own.sum(axis=0) for own in tables])
     recall, accuracy = np.minimum(hits / counts, 1), np.minimum(hits.sum(1) / counts.sum(1), 1)
-    return Scores(accuracy, accuracy * recall.mean(1), recall * recall.mean(1, keepdims=True))
+    return TreeScores(accuracy, accuracy * recall.mean(1), recall * recall.mean(1, keepdims=True))
 
 
 def grow_private(
-    sample: Sample,
+    sample: PublicRows,
     privacy: Privacy,
     size: int | None,
     depth: int | None,
     seed: int,
     account: Account,
-) -> tuple[Trees, Scores]:
+) -> tuple[Trees, TreeScores]:
     """Trees of class shares: `size`, or else up to ten. `seed` picks splits, and never noise."""
     schema, rng = sample.schema, np.random.default_rng(seed)
     check_size((size or 1) * _MOST_LEAVES * schema.width)
@@ -81,4 +82,4 @@ def grow_private(
         counts = release_parts(sample, trees, epsilon)
     evidence = np.maximum(counts - noise, 0) + 1e-6 * counts  # the second term breaks ties
     evidence = np.maximum(evidence + noise * expected / expected.sum(1, keepdims=True), 1e-12)
-    return trees.with_leaves(Rows.of(evidence).shares()), _scores(trees, evidence)
+    return trees.with_leaves(SparseRows.of(evidence).shares()), _scores(trees, evidence)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array
+from drf_flower.compiled import Array
 
 _LARGEST_EPSILON = 100.0  # OpenDP's accounting overflows on much larger ones
 _ROUND_UP = 1 + 1e-12  # so that floating-point error can only add noise

@@ -8,11 +8,13 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from drf_flower.forest.compiled import Array, kernel
+from drf_flower.checks import require
+from drf_flower.compiled import Array, kernel
 from drf_flower.forest.model import Forest
-from drf_flower.forest.trees import Trees, require, starts_of
+from drf_flower.forest.sparse import starts_of
+from drf_flower.forest.trees import Trees
 from drf_flower.privacy import noise
-from drf_flower.table.schema import Schema
+from drf_flower.schema import Schema
 
 _MAX_NOISY_VALUES = 10_000_000  # in one release; a few minutes of drawing
 UNIT = 1024  # the greatest length of a row's integer residual
@@ -53,7 +55,7 @@ Result = TypeVar("Result")
 Queries = Generator[Query, Array, Result]  # each is answered with a table of leaves × width
 
 
-class Sample(NamedTuple):
+class PublicRows(NamedTuple):
     """A site's rows under a public schema, each with one of its classes."""
 
     schema: Schema
@@ -87,7 +89,7 @@ def _residuals(model: Forest, values: Array, labels: Array) -> Array:
     return np.asarray(vectors * (np.square(vectors).sum(axis=1, keepdims=True) <= UNIT**2))
 
 
-def exact_sums(sample: Sample, query: Query) -> tuple[Array, float]:
+def exact_sums(sample: PublicRows, query: Query) -> tuple[Array, float]:
     """The table before noise, and the most that one row can move it in L2."""
     (schema, values, labels), trees = sample, query.trees
     sums = np.zeros(query.shape(schema), np.int64)
@@ -109,15 +111,15 @@ def exact_sums(sample: Sample, query: Query) -> tuple[Array, float]:
     return centred, UNIT * math.sqrt(max(1, sizes @ (sizes - 1)))
 
 
-def release(sample: Sample, query: Query) -> Array:
+def release(sample: PublicRows, query: Query) -> Array:
     """The answer to a checked query. It costs `query.rho`."""
     return noise.gaussian(*exact_sums(sample, query), query.rho)
 
 
-def release_parts(sample: Sample, trees: Trees, epsilon: float, by_class: bool = True) -> Array:
+def release_parts(sample: PublicRows, trees: Trees, epsilon: float, by_class: bool = True) -> Array:
     """Counts for which each row goes to one tree only. They cost a pure `epsilon`."""
     parts, tables = secret_parts(len(sample.labels), len(trees)), []
     for tree in range(len(trees)):
-        own = Sample(sample.schema, sample.values[parts == tree], sample.labels[parts == tree])
+        own = PublicRows(sample.schema, sample.values[parts == tree], sample.labels[parts == tree])
         tables.append(exact_sums(own, Query(trees.take([tree]), 1, by_class))[0])
     return noise.laplace(np.concatenate(tables), epsilon)

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from drf_flower.privacy.releases import Misfit, Sample
+from drf_flower.privacy.releases import Misfit, PublicRows
 from drf_flower.privacy.sketch import check_schema
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Column
 from drf_flower.table.encoding import as_table, encode, in_schema_order
 from drf_flower.table.labels import positions
-from drf_flower.table.schema import Column, Schema
 
 
 def _only(schema: Schema, table: Any) -> Any:
@@ -26,7 +27,9 @@ def _coerced(column: Column, cells: Any) -> Any:
     return pd.to_numeric(cells, errors="coerce")
 
 
-def public_sample(X: Any, y: Any, schema: Schema, own: Schema | None) -> tuple[Sample, list[str]]:
+def public_sample(
+    X: Any, y: Any, schema: Schema, own: Schema | None
+) -> tuple[PublicRows, list[str]]:
     """The rows, and warnings for the site's operator. Columns outside `own` cannot be reached."""
     table = as_table(X)
     labels = positions(schema.classes, np.asarray(y, dtype=object).ravel().tolist())
@@ -49,4 +52,4 @@ def public_sample(X: Any, y: Any, schema: Schema, own: Schema | None) -> tuple[S
     ]
     if not known.all():
         warnings.append(f"{(~known).sum()} rows do not train: the public schema lacks their class.")
-    return Sample(schema, values[known], labels[known]), warnings
+    return PublicRows(schema, values[known], labels[known]), warnings

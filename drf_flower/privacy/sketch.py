@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.trees import Rows, Trees, require, starts_of
+from drf_flower.checks import require
+from drf_flower.compiled import Array
+from drf_flower.forest.sparse import SparseRows, starts_of
+from drf_flower.forest.trees import Trees
 from drf_flower.privacy.releases import Queries, Query, check_size, leaf_counts
-from drf_flower.table.schema import Column, Schema
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Column
 
 _MOST_CODES = 100  # a column of more categories is binned like a number
 _MOST_GROUPS = 14
@@ -60,7 +63,7 @@ def ladders(edges: Sequence[Array]) -> Trees:
     features = np.repeat(np.arange(len(edges)), n_cuts)
     nodes, cuts = np.zeros(2 * len(features) + len(edges), np.int32), np.arange(len(features))
     nodes[2 * cuts + features] = 2 + 2 * cuts
-    leaves = Rows.empty(len(features) + len(edges))
+    leaves = SparseRows.empty(len(features) + len(edges))
     return Trees.of(2 * n_cuts + 1, nodes, features, np.concatenate(edges), leaves)
 
 
@@ -176,7 +179,7 @@ def sketch(schema: Schema, n_sites: int, rho: float, parts: Sequence[float]) -> 
         np.pad(np.cumsum(shares[j][:, None] * ratios[j][own], axis=0), [(1, 0), (0, 0)])
         for j, own in enumerate(groups)
     ]
-    evidence = trees.with_leaves(Rows.of(np.log(np.concatenate(ratios))))
+    evidence = trees.with_leaves(SparseRows.of(np.log(np.concatenate(ratios))))
     return Sketch(n_rows, prior, edges, below, strength, evidence)
 
 

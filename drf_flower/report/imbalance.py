@@ -7,10 +7,10 @@ from typing import Self
 
 import msgspec
 
-from drf_flower.federation.tally import Tally
 from drf_flower.report.figures import Figure, HeatMap, Table
-from drf_flower.report.metrics import metrics
 from drf_flower.report.wording import METRIC_NAMES
+from drf_flower.tasks.class_tally import ClassTally
+from drf_flower.tasks.tally import Tally
 
 MU_GRID = (math.inf, 10.0, 5.0, 2.0, 1.0, 0.5)
 _SHOWN = ("balanced_accuracy", "accuracy", "kappa")
@@ -23,9 +23,13 @@ def mu_text(mu: float) -> str:
 
 def mean_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
     """The mean over models of each metric that all of them have."""
-    found = [metrics(tally) for tally in tallies]
+    found = [tally.metrics() for tally in tallies]
     shared = [name for name in METRIC_NAMES if found and all(name in own for own in found)]
     return {name: fmean(own[name] for own in found) for name in shared}
+
+
+def confusion_of(tally: Tally) -> list[tuple[int, int, int]]:
+    return tally.confusion if isinstance(tally, ClassTally) else []
 
 
 class Cell(msgspec.Struct, frozen=True):
@@ -40,9 +44,9 @@ class Cell(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, mu_data: float, mu_partition: float, whole: Tally, local: Sequence[Tally]) -> Self:
-        example = local[len(local) // 2].confusion if local else []
+        example = confusion_of(local[len(local) // 2]) if local else []
         mus = mu_text(mu_data), mu_text(mu_partition)
-        return cls(*mus, metrics(whole), mean_metrics(local), whole.confusion, example)
+        return cls(*mus, whole.metrics(), mean_metrics(local), confusion_of(whole), example)
 
 
 def figures(cells: Sequence[Cell], classes: Sequence[object]) -> list[Figure | Table]:

@@ -8,12 +8,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from drf_flower.federation.tally import Tally, combine
 from drf_flower.report import wording
 from drf_flower.report.figures import Bars, Figure, HeatMap, Lines, Table
-from drf_flower.report.metrics import Estimate, metrics, recalls
 from drf_flower.report.plots import image
-from drf_flower.report.results import Method, Results, site_summaries
+from drf_flower.report.results import MethodResult, Results, site_summaries
+from drf_flower.tasks.class_tally import ClassTally
+from drf_flower.tasks.tally import Estimate, combine
 
 _TOP_FEATURES = 20
 _TOP_MISTAKES = 10
@@ -93,26 +93,27 @@ def _trees_kept(results: Results) -> Table | None:
     return Table("Trees kept per site", ["Site", *kept], rows)
 
 
-def _class_detail(method: Method, classes: Sequence[Any]) -> dict[str, Any] | None:
+def _class_detail(method: MethodResult, classes: Sequence[Any]) -> dict[str, Any] | None:
     counts = method.counts()
-    if not (counts and counts.rows and counts.class_rows):
+    if not (isinstance(counts, ClassTally) and counts.rows):
         return None
     labels = [str(label) for label in classes] or list(map(str, range(len(counts.class_rows))))
     cells = [(n, true, said) for true, said, n in counts.confusion if true != said]
     mistakes = [[labels[t], labels[p], n] for n, t, p in heapq.nlargest(_TOP_MISTAKES, cells)]
-    complete = [e.federated for e in method.evaluations.values() if e.federated.rankings]
+    parts = (site.federated for site in method.evaluations.values())
+    complete = [part for part in parts if isinstance(part, ClassTally) and part.rankings]
     return {
         "labels": labels,
         "counts": counts,
-        "recalls": recalls(counts),
+        "recalls": counts.recalls(),
         "figures": [_calibration(counts, labels), _confusion(counts, labels)],
         "mistakes": Table("Most common mistakes", ["True class", "Predicted", "Rows"], mistakes),
         "complete_sites": sum(part.rows > 0 for part in complete),
-        "complete_auc": metrics(combine(complete)).get("auc") if complete else None,
+        "complete_auc": combine(complete).metrics().get("auc") if complete else None,
     }
 
 
-def _calibration(counts: Tally, labels: list[str]) -> Lines:
+def _calibration(counts: ClassTally, labels: list[str]) -> Lines:
     binary = len(labels) == 2
     groups: list[Any] = []
     for group in sorted(counts.calibration, key=lambda group: group[1] / group[0]):
@@ -133,7 +134,7 @@ def _calibration(counts: Tally, labels: list[str]) -> Lines:
     )
 
 
-def _confusion(counts: Tally, labels: list[str]) -> Table | Figure:
+def _confusion(counts: ClassTally, labels: list[str]) -> Table | Figure:
     hidden = counts.rows - sum(n for _, _, n in counts.confusion)
     caption = (
         f" Cells may read low: small ones, {hidden:,} rows in all, were withheld." if hidden else ""

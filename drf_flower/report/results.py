@@ -6,11 +6,10 @@ from typing import Any, Protocol
 
 import msgspec
 
-from drf_flower.federation.tally import Tally, combine
 from drf_flower.forest.model import Federation
 from drf_flower.report.figures import Figure, Table
-from drf_flower.report.metrics import gain, headline, metrics
 from drf_flower.report.wording import METRIC_NAMES, cell, size
+from drf_flower.tasks.tally import Tally, combine
 
 _TERMINAL_METRICS = (
     "accuracy",
@@ -31,7 +30,7 @@ class Evaluation(Protocol):
     def own(self) -> Tally | None: ...
 
 
-class Method(msgspec.Struct, frozen=True, kw_only=True):
+class MethodResult(msgspec.Struct, frozen=True, kw_only=True):
     """One row of the comparison.
 
     Without a `tally`, the sites' `evaluations` are combined; `trees` defaults to `training`'s.
@@ -51,7 +50,7 @@ class Method(msgspec.Struct, frozen=True, kw_only=True):
     def summary(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         if counts := self.counts():
-            found = {**metrics(counts), "test_rows": counts.rows, "interval": headline(counts)}
+            found = {**counts.metrics(), "test_rows": counts.rows, "interval": counts.headline()}
         if record := self.training:
             found |= {
                 "trees": sum(record.trees_per_site) or None,
@@ -73,7 +72,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     """
 
     title: str
-    methods: Mapping[str, Method] = {}
+    methods: Mapping[str, MethodResult] = {}
     chosen: str | None = None
     classes: Sequence[Any] = ()
     importances: Mapping[str, float] = {}
@@ -87,10 +86,10 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         if self.chosen is not None and self.chosen not in self.methods:
             raise ValueError(f"the chosen method {self.chosen!r} is not among the methods")
 
-    def subject(self) -> tuple[str | None, Method]:
+    def subject(self) -> tuple[str | None, MethodResult]:
         """The method that is described in detail; an empty one if there is none."""
         name = next(iter(self.methods)) if len(self.methods) == 1 else self.chosen
-        return name, Method() if name is None else self.methods[name]
+        return name, MethodResult() if name is None else self.methods[name]
 
     def all_notes(self) -> list[str]:
         records = [method.training for method in self.methods.values() if method.training]
@@ -150,7 +149,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         }
 
 
-def site_summaries(method: Method) -> dict[str, dict[str, Any]]:
+def site_summaries(method: MethodResult) -> dict[str, dict[str, Any]]:
     """What each site holds, gave and gained."""
     record = method.training or Federation(method="")
     sites: dict[str, dict[str, Any]] = {name: {} for name in record.sites}
@@ -162,9 +161,9 @@ def site_summaries(method: Method) -> dict[str, dict[str, Any]]:
     for name, evaluation in method.evaluations.items():
         sites.setdefault(name, {}).update(
             test_rows=evaluation.federated.rows,
-            federated=Method(tally=evaluation.federated).summary(),
-            own=Method(tally=evaluation.own).summary(),
-            gain=gain(evaluation.federated),
+            federated=MethodResult(tally=evaluation.federated).summary(),
+            own=MethodResult(tally=evaluation.own).summary(),
+            gain=evaluation.federated.paired_gain(),
         )
     return sites
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.forest.bins import Bins, bin_rows, empty_bins, find_bins
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.growth import Binned
+from drf_flower.compiled import Array
+from drf_flower.forest.binning import Bins, bin_rows, empty_bins, find_bins
+from drf_flower.forest.growth import BinnedRows
 from drf_flower.scaling.sources import Selection
 from drf_flower.scaling.worker import Worker
-from drf_flower.table.schema import Schema
+from drf_flower.schema import Schema
 
 _LEAST_SAMPLE = 2**15
 _SAMPLE_CELLS = 2**24
@@ -53,14 +53,14 @@ def _fill(worker: Worker, rows: Selection, bins: Bins, codes: Array, first_row: 
         worker.say(f"binned {done:,} of {len(rows.numbers):,} rows on rank 0", after_silence=10)
 
 
-def bin_alone(worker: Worker, rows: Selection, bins: Bins) -> Binned:
+def bin_alone(worker: Worker, rows: Selection, bins: Bins) -> BinnedRows:
     codes = np.empty((len(bins.edges), len(rows.numbers)), np.uint8)
     _fill(worker, rows, bins, codes, 0)
-    return Binned(rows.source.schema, bins, codes, rows.targets())
+    return BinnedRows(rows.source.schema, bins, codes, rows.targets())
 
 
 @contextmanager
-def bin_together(worker: Worker, rows: Selection) -> Iterator[Binned]:
+def bin_together(worker: Worker, rows: Selection) -> Iterator[BinnedRows]:
     """All rows, once on each host. Each rank loads and bins only its share of them."""
     ranks, bins = worker.ranks, choose_bins(worker, rows, together=True)
     own = ranks.mine(len(rows.numbers))
@@ -68,4 +68,4 @@ def bin_together(worker: Worker, rows: Selection) -> Iterator[Binned]:
         _fill(worker, rows.part(own), bins, codes, own.start)
         with worker.phase("bin"):
             ranks.complete(codes)
-        yield Binned(rows.source.schema, bins, codes, rows.targets())
+        yield BinnedRows(rows.source.schema, bins, codes, rows.targets())

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from drf_flower.atomic import write_atomically
 from drf_flower.forest.model import Forest
-from drf_flower.forest.storage import load_forest, save_forest, write_atomically
+from drf_flower.forest.storage import load_forest, save_forest
 from drf_flower.forest.trees import Trees
 from drf_flower.scaling.ranks import Ranks
 
@@ -23,7 +24,7 @@ class _Manifest(msgspec.Struct):
     sites: int = 1
 
 
-class Shelf(msgspec.Struct):
+class StoredTrees(msgspec.Struct):
     """The stored trees of one forest."""
 
     folder: Path
@@ -94,9 +95,9 @@ class Checkpoint:
                 )
         return found.sites, names
 
-    def shelf(self, name: str) -> Shelf:
+    def shelf(self, name: str) -> StoredTrees:
         stretches = [(int(file[2]), int(file[3])) for file in self._files if file[1] == name]
-        return Shelf(self._folder, name, self._seconds, stretches)
+        return StoredTrees(self._folder, name, self._seconds, stretches)
 
     def remove(self) -> None:
         drafts = [path.name for path in self._folder.glob(".*.partial")]  # of killed ranks

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.forest.compiled import Array
+from drf_flower.compiled import Array
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.trees import Trees
 from drf_flower.scaling.ranks import Ranks
 from drf_flower.scaling.worker import Worker
+from drf_flower.schema import Schema
 from drf_flower.table.encoding import encode
-from drf_flower.table.schema import Schema
 
 if TYPE_CHECKING:
     from drf_flower.forest.estimators import Estimator

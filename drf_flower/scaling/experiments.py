@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.federation.tally import Tally, combine, tally
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.growth import derive_seed
+from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
 from drf_flower.partition import skellam, uniform
 from drf_flower.report.imbalance import Cell, mean_metrics
-from drf_flower.report.metrics import metrics
 from drf_flower.scaling.binning import choose_bins
 from drf_flower.scaling.checkpoints import Checkpoint
 from drf_flower.scaling.distributed import DistributedForest
@@ -21,7 +18,9 @@ from drf_flower.scaling.record import Point, Settings
 from drf_flower.scaling.sources import Selection, Source
 from drf_flower.scaling.training import Training
 from drf_flower.scaling.worker import Worker
+from drf_flower.seeds import derive_seed
 from drf_flower.synthetic import Synthetic
+from drf_flower.tasks.tally import Tally, combine
 
 
 class Study:
@@ -87,7 +86,7 @@ class Study:
                 n_trees = counts[-1] if prefixes else count
                 self._train(f"rows-{n_rows}-trees-{n_trees}", n_trees, n_rows)
             self._score(self.model.prefix(count))
-            points.append(Point(series, count, n_rows, metrics(self.tally)))
+            points.append(Point(series, count, n_rows, self.tally.metrics()))
         return points
 
     def _cell(self, mu_data: str, mu_partition: str) -> Cell:
@@ -161,8 +160,11 @@ class Study:
                 return [forest.outputs(values, worker.threads) for forest in local.values()]
 
         own = dict(zip(local, self._tallies(outputs), strict=True)) if local else {}
+        tally_type: Any = self._source.schema.task.tally_type
         found = {
-            k: v for sent in worker.ranks.gather(own, dict[int, Tally]) for k, v in sent.items()
+            k: v
+            for sent in worker.ranks.gather(own, dict[int, tally_type])
+            for k, v in sent.items()
         }
         return [found[start] for start in sorted(found)]
 
@@ -170,5 +172,5 @@ class Study:
         by_block = []
         for block in Selection(self._source, self._test_rows).blocks():
             truth = block.targets()
-            by_block.append([tally(own, truth) for own in outputs(block)])
+            by_block.append([self._source.schema.task.tally(own, truth) for own in outputs(block)])
         return [combine(parts) for parts in zip(*by_block, strict=True)]

@@ -12,8 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.forest.storage import save_forest
-from drf_flower.forest.threads import count_threads
-from drf_flower.report.metrics import metrics
+from drf_flower.report.imbalance import confusion_of
 from drf_flower.scaling.checkpoints import Checkpoint
 from drf_flower.scaling.experiments import Study
 from drf_flower.scaling.ranks import Ranks, load_mpi
@@ -22,6 +21,7 @@ from drf_flower.scaling.report import results_of, summary
 from drf_flower.scaling.sources import Source, open_file
 from drf_flower.scaling.worker import Worker
 from drf_flower.synthetic import Synthetic
+from drf_flower.threads import count_threads
 
 _WARM_UP_ROWS = 64
 
@@ -98,8 +98,8 @@ def run(
         resumed_trees=checkpoint.n_trees,
         classes=list(source.schema.classes),
         trees=study.model.n_trees,
-        scores=metrics(study.tally),
-        confusion=study.tally.confusion,
+        scores=study.tally.metrics(),
+        confusion=confusion_of(study.tally),
         **found,
     )
     results = results_of(record, study.tally, notes)

@@ -4,33 +4,34 @@ from typing import Any, get_args
 
 import numpy as np
 
+from drf_flower.checks import check_count
+from drf_flower.compiled import Array
 from drf_flower.federation.agreement import agree
-from drf_flower.federation.holding import Holding
+from drf_flower.federation.holding import SiteTable
 from drf_flower.federation.messages import Description, Refused
 from drf_flower.federation.policy import SitePolicy
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.growth import Growth, check_count
-from drf_flower.forest.threads import count_threads
+from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.scaling.binning import choose_bins, sample_stride
 from drf_flower.scaling.distributed import DistributedForest, require_same
 from drf_flower.scaling.ranks import Ranks
 from drf_flower.scaling.sources import Selection, Stored
 from drf_flower.scaling.training import DataMode, Training
 from drf_flower.scaling.worker import Worker
+from drf_flower.schema import Schema
 from drf_flower.table.encoding import encode
-from drf_flower.table.labels import encode_targets
-from drf_flower.table.schema import Schema, Task
+from drf_flower.tasks import find_task
+from drf_flower.threads import count_threads
 
 
 def _in_memory(schema: Schema, values: Array, targets: Array) -> Selection:
     return Selection(Stored(schema, targets, [0], lambda _: values), np.arange(len(values)))
 
 
-def _agreed_schema(ranks: Ranks, X: Any, y: Any, task: Task) -> Schema:
+def _agreed_schema(ranks: Ranks, X: Any, y: Any, task: str) -> Schema:
     """Bad rows on one rank are an error on all, so that none is left waiting."""
     own: Description | str
     try:
-        own = Holding(str(ranks.rank), X, y, SitePolicy.open()).describe(task)
+        own = SiteTable(str(ranks.rank), X, y, SitePolicy.open()).describe(task)
     except (Refused, TypeError, ValueError) as error:
         own = str(error)
     found = {str(at): sent for at, sent in enumerate(ranks.gather(own, Description | str))}
@@ -48,7 +49,7 @@ def fit_forest(
     n_estimators: int = 100,
     *,
     data: DataMode = "shared",
-    task: Task = "classification",
+    task: str = "classification",
     random_state: int = 0,
     n_jobs: int | None = None,
     **growth: Any,
@@ -60,12 +61,12 @@ def fit_forest(
     defaults to the rank's share of its host's cores. `growth` takes RandomForestClassifier's
     settings for a tree, such as `max_depth`.
     """
-    for name, value, choices in (("data", data, DataMode), ("task", task, Task)):
+    for name, value, choices in (("data", data, DataMode),):
         if value not in get_args(choices):
             raise ValueError(f"{name} must be one of {get_args(choices)}, not {value!r}")
     check_count("random_state", random_state, 0, 2**63 - 1)
     ranks, seed = Ranks(comm), int(random_state)
-    rules = Growth.of(task == "regression", **growth)
+    rules = TreeSettings.of(find_task(task), **growth)
     if data == "joint" and rules.class_weight is not None:
         raise ValueError('class_weight is not a setting for data="joint"')
     if len(set(ranks.gather(f"{n_estimators} {data} {task} {seed} {rules}", str))) > 1:
@@ -73,7 +74,7 @@ def fit_forest(
     threads = ranks.fair_threads()
     worker = Worker(ranks, threads if n_jobs in (None, -1) else count_threads(n_jobs))
     schema = _agreed_schema(ranks, X, y, task)
-    values, targets = encode(schema, X), encode_targets(schema.classes, y)
+    values, targets = encode(schema, X), schema.task.encode(y)
     rows = _in_memory(schema, values, targets)
     training = Training(worker, schema, rules, n_estimators, ranks.size, seed)
     if data == "shared":

@@ -4,15 +4,16 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
-from drf_flower.forest.growth import Growth, check_count
+from drf_flower.checks import check_count
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.limits import MAX_ROWS, MAX_TREES
 from drf_flower.partition import skellam_weights
 from drf_flower.report.imbalance import MU_GRID, mu_text
 from drf_flower.scaling.record import Inference, Settings
 from drf_flower.scaling.training import DataMode
 from drf_flower.synthetic import PAPER_SETS
-from drf_flower.table.limits import MAX_ROWS, MAX_TREES
 from drf_flower.table.reading import Reading, parse_reading
-from drf_flower.table.schema import Task
+from drf_flower.tasks import TASKS, find_task
 
 _EXPERIMENTS = {
     "strong": ("grow --trees trees in all, spread over the ranks", 100),
@@ -62,7 +63,7 @@ def _add_experiment(parser: argparse.ArgumentParser, name: str, trees: int) -> N
         add("--mu-partition", type=float, nargs="+", help="inf is IID (inf 10 5 2 1 0.5)")
     else:
         add("--data", choices=get_args(DataMode), default="shared", help="(shared)")
-        add("--task", choices=get_args(Task), default="classification", help="(classification)")
+        add("--task", choices=list(TASKS), default="classification", help="(classification)")
     if name == "laws":
         add("--steps", type=int, default=5, help="forest sizes, each twice the last (5)")
         add("--scale", choices=("trees", "both"), default="both", help="rows too, or not (both)")
@@ -133,7 +134,7 @@ def settings_of(given: argparse.Namespace) -> Settings:
         raise ValueError("--checkpoint-seconds must be from 0 to 1e9")
     growth = {"max_depth": given.max_depth, "min_samples_leaf": given.min_samples_leaf}
     fields = {name: vars(given).get(name) for name in Settings.__struct_fields__}
-    fields |= {"growth": Growth.of(given.task == "regression", **growth), **_data(given)}
+    fields |= {"growth": TreeSettings.of(find_task(given.task), **growth), **_data(given)}
     fields |= _grid(given) if given.experiment == "imbalance" else {}
     chosen: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
     return Settings(**chosen)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.packet import Packet, pack, unpack
-from drf_flower.forest.threads import count_threads
+from drf_flower.compiled import Array
+from drf_flower.packet import Packet, pack, unpack
+from drf_flower.threads import count_threads
 
 # Before MPI 4, which Open MPI 4 and 5 do not fully implement, counts and offsets are 32-bit.
 BYTES_AT_ONCE = 2**28

@@ -4,12 +4,11 @@ from typing import Literal
 
 import msgspec
 
-from drf_flower.forest.growth import Growth
+from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.report.imbalance import Cell
 from drf_flower.scaling.training import DataMode
 from drf_flower.scaling.worker import Phase
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Task
 
 Inference = Literal["voting", "model"]
 
@@ -20,10 +19,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     experiment: str
     trees: int
     seed: int
-    task: Task
+    task: str
     data: DataMode
     inference: Inference
-    growth: Growth
+    growth: TreeSettings
     file: str | None = None
     reading: Reading | None = None
     samples: int | None = None

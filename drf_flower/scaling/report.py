@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from drf_flower.federation.tally import Tally
 from drf_flower.report import imbalance
 from drf_flower.report.figures import Figure, Lines, Table
-from drf_flower.report.results import Method, Results
+from drf_flower.report.results import MethodResult, Results
 from drf_flower.report.wording import METRIC_NAMES, size
 from drf_flower.scaling.record import Record
+from drf_flower.tasks.tally import Tally
 
 Item = TypeVar("Item")
 Figures = list[Figure | Table]
@@ -28,9 +28,9 @@ _TITLES = {
 
 
 def results_of(run: Record, tally: Tally, notes: Sequence[str]) -> Results:
-    methods = {"global": Method(tally=tally, trees=run.trees)}
+    methods = {"global": MethodResult(tally=tally, trees=run.trees)}
     if run.local_scores:
-        methods["local (mean)"] = Method(scores=run.local_scores)
+        methods["local (mean)"] = MethodResult(scores=run.local_scores)
     if len(run.cells) > 1:
         methods = {}
     phases = dict.fromkeys(name for rank in run.ranks for name in rank.phases)

@@ -10,14 +10,15 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.threads import in_threads
+from drf_flower.compiled import Array
 from drf_flower.scaling.worker import Worker
-from drf_flower.table import labels
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Column, sorted_categories
 from drf_flower.table.encoding import describe_columns, encode
 from drf_flower.table.files import read_blocks
 from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Column, Schema, Task, sorted_categories
+from drf_flower.tasks import find_task
+from drf_flower.threads import in_threads
 
 _BLOCK_CELLS = 2**23
 
@@ -80,14 +81,12 @@ class Stored:
         return np.concatenate(parts) if parts else np.empty((0, len(columns)), np.float32)
 
 
-def _with_targets(schema: Schema, y: Array, task: Task) -> tuple[Schema, Array]:
-    if task == "regression":
-        return schema, labels.as_numbers(y)
-    classes, codes = labels.factorize(y)
-    return replace(schema, classes=tuple(classes.tolist())), codes
+def _with_targets(schema: Schema, y: Array, task: str) -> tuple[Schema, Array]:
+    target = find_task(task).of(y)
+    return Schema.of(schema, target), target.encode(y)
 
 
-def _open_matrix(path: Path, reading: Reading, task: Task) -> Stored:
+def _open_matrix(path: Path, reading: Reading, task: str) -> Stored:
     """A .npy matrix, one of whose columns is the target."""
     try:
         matrix = np.lib.format.open_memmap(path, "r")
@@ -122,7 +121,7 @@ def _open_matrix(path: Path, reading: Reading, task: Task) -> Stored:
 
 
 def _convert(
-    path: Path, reading: Reading, task: Task, folder: Path
+    path: Path, reading: Reading, task: str, folder: Path
 ) -> tuple[Schema, list[int], list[str]]:
     """Write a file's rows as encoded blocks. Returns their schema, their starts and notes."""
     found: dict[str, set[str]] = {}
@@ -153,7 +152,7 @@ def _convert(
 
 @contextmanager
 def open_file(
-    worker: Worker, path: Path, reading: Reading, task: Task, scratch: Path
+    worker: Worker, path: Path, reading: Reading, task: str, scratch: Path
 ) -> Iterator[tuple[Stored, list[str]]]:
     """The file's rows, and notes on them. Only rank 0 parses CSV or Parquet, into `scratch`."""
     ranks = worker.ranks

@@ -7,24 +7,27 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from drf_flower.checks import check_count, refuse_past
+from drf_flower.compiled import Array
 from drf_flower.federation.fixed_point import scale_between
 from drf_flower.federation.frontier import Frontier, integer_targets, sum_histograms
 from drf_flower.federation.joint import JointGrower
 from drf_flower.federation.messages import Histograms, Scale
 from drf_flower.federation.run import Layout
-from drf_flower.forest.bins import Bins
-from drf_flower.forest.compiled import Array
-from drf_flower.forest.growth import Binned, Growth, check_count, derive_seed, grow_trees
+from drf_flower.forest.binning import Bins
+from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
+from drf_flower.limits import MAX_ROWS, MAX_TREES
 from drf_flower.scaling.binning import bin_alone, bin_together, choose_bins
-from drf_flower.scaling.checkpoints import Shelf
+from drf_flower.scaling.checkpoints import StoredTrees
 from drf_flower.scaling.distributed import DistributedForest
 from drf_flower.scaling.ranks import Ranks, share
 from drf_flower.scaling.sources import Selection
 from drf_flower.scaling.worker import Worker
-from drf_flower.table.limits import MAX_ROWS, MAX_TREES
-from drf_flower.table.schema import Schema, refuse_past
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
 
 DataMode = Literal["shared", "partitioned", "joint"]
 Grow = Callable[[range], Trees]
@@ -35,11 +38,11 @@ class Training(msgspec.Struct):
 
     worker: Worker
     schema: Schema
-    growth: Growth
+    growth: TreeSettings
     n_trees: int
     n_sites: int
     seed: int
-    shelf: Shelf | None = None
+    shelf: StoredTrees | None = None
     _grown: dict[int, Trees] = {}  # by first index
 
     def __post_init__(self) -> None:
@@ -89,7 +92,7 @@ class Training(msgspec.Struct):
     def _missing(self, indices: range) -> list[int]:
         return sorted(set(indices) - (self.shelf.indices() if self.shelf else set()))
 
-    def _grower(self, table: Binned, site: str) -> Grow:
+    def _grower(self, table: BinnedRows, site: str) -> Grow:
         return lambda indices: grow_trees(
             table, self.growth, indices, self.seed, site=site, n_jobs=self.worker.threads
         )
@@ -138,7 +141,7 @@ class Training(msgspec.Struct):
 class _JointSums:
     """This rank's side of joint growth."""
 
-    def __init__(self, ranks: Ranks, table: Binned, seed: int) -> None:
+    def __init__(self, ranks: Ranks, table: BinnedRows, seed: int) -> None:
         self._ranks, self._table, self._seed = ranks, table, derive_seed("joint rows", seed)
         sizes = ranks.gather(len(table.targets), int)
         self.n_rows, self._first_row = sum(sizes), sum(sizes[: ranks.rank])

@@ -18,7 +18,7 @@ from flwr.server import ClientManager, ServerConfig
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
-from drf_flower.forest.packet import pack
+from drf_flower.packet import pack
 from drf_flower.strategies.training import Training
 
 Evaluated = tuple[float, dict[str, Scalar]] | None

@@ -20,11 +20,10 @@ from drf_flower.client import KEY, arrays_of, packet_from, scalars_of
 from drf_flower.federation.coordinator import Coordinator, training_rounds
 from drf_flower.federation.messages import Evaluation
 from drf_flower.federation.plan import Plan
-from drf_flower.federation.tally import combine
 from drf_flower.forest.model import Forest
-from drf_flower.forest.packet import Packet
 from drf_flower.forest.storage import save_forest
-from drf_flower.report.metrics import metrics
+from drf_flower.packet import Packet
+from drf_flower.tasks.tally import combine
 
 if TYPE_CHECKING:
     from drf_flower.forest.estimators import Estimator
@@ -165,9 +164,9 @@ class Training:
         tallies = {site: own.federated for site, own in self.evaluations.items() if own.federated}
         if not tallies or not (overall := combine(list(tallies.values()))).rows:
             return None, {}
-        found: dict[str, Scalar] = {**metrics(overall)}
+        found: dict[str, Scalar] = {**overall.metrics()}
         for site, counts in tallies.items():
-            found |= {f"{name}/{site}": value for name, value in metrics(counts).items()}
+            found |= {f"{name}/{site}": value for name, value in counts.metrics().items()}
         if self._evaluate_metrics:
             found = self._evaluate_metrics(_users_view(results))
         return overall.loss / overall.rows, found

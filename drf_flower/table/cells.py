@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from drf_flower.table.reading import Reading
-from drf_flower.table.schema import Kind
+from drf_flower.table.reading import Kind, Reading
 
 MISSING = ["", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N"]
 # These can be categories, so they mean "missing" only among numbers and dates.

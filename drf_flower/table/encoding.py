@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from drf_flower.table.limits import MAX_COLUMNS, MAX_ROWS
+from drf_flower.checks import refuse_past
+from drf_flower.limits import MAX_COLUMNS, MAX_ROWS
+from drf_flower.table.columns import Column, Features, as_text, sorted_categories
 from drf_flower.table.reading import fold
-from drf_flower.table.schema import Column, Schema, as_text, refuse_past, sorted_categories
 
 Matrix = NDArray[np.floating[Any]]
 _POSITIONS = "positions in an array"  # marks the columns of a DataFrame that was an array
@@ -91,6 +92,11 @@ def describe_columns(table: Any, min_rows: int = 1) -> tuple[Column, ...]:
     return tuple(_describe(name, series, min_rows) for name, (_, series) in columns)
 
 
+def describe_features(table: Any) -> Features:
+    """The columns of `table`, with all of their categories."""
+    return Features(columns=describe_columns(table), named=names_of(table) is not None)
+
+
 def with_bounds(column: Column, values: Matrix) -> Column:
     if column.kind == "category":
         return column
@@ -110,7 +116,7 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]
     return [exact[name] if name in exact else loose.get(fold(name)) for name in wanted]
 
 
-def in_schema_order(schema: Schema, table: Any, owner: str) -> Any:
+def in_schema_order(schema: Features, table: Any, owner: str) -> Any:
     names = names_of(table) if schema.named else None
     if names is None:
         if table.shape[1] != len(schema.columns):
@@ -148,7 +154,7 @@ def _encode_column(column: Column, series: Any) -> Any:
         raise ValueError(f"column {column.name!r} holds a value that is no {column.kind}") from None
 
 
-def _encode_frame(schema: Schema, frame: Any) -> Matrix:
+def _encode_frame(schema: Features, frame: Any) -> Matrix:
     values = np.empty(frame.shape, order="F")
     if len(frame) <= _FEW_ROWS:
         # pandas takes longer to hand out a column than Python takes to read a few cells.
@@ -166,7 +172,7 @@ def _encode_frame(schema: Schema, frame: Any) -> Matrix:
     return values
 
 
-def encode(schema: Schema, X: Any) -> Matrix:
+def encode(schema: Features, X: Any) -> Matrix:
     """X as floats in the schema's column order. Missing, marked and unseen values are NaN."""
     table = in_schema_order(schema, as_table(X), "the schema")
     if schema.all_numbers and not schema.markers and _is_numeric(table):

@@ -13,17 +13,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from drf_flower.limits import MAX_CATEGORIES, MAX_CLASSES
 from drf_flower.table import cells
-from drf_flower.table.limits import MAX_CATEGORIES, MAX_CLASSES
-from drf_flower.table.reading import Reading, fold
-from drf_flower.table.schema import Kind
+from drf_flower.table.reading import Kind, Reading, fold
 from drf_flower.table.sources import Block, open_source
 
 _DEFAULTS = Reading()
 _STYLE_OPTIONS: dict[Kind, str] = {"number": "--decimal", "date": "--dates"}
 
 
-class Table(msgspec.Struct, frozen=True):
+class ParsedTable(msgspec.Struct, frozen=True):
     X: pd.DataFrame
     y: pd.Series | None
     notes: list[str]  # what was skipped or assumed, from the start of the file
@@ -31,7 +30,7 @@ class Table(msgspec.Struct, frozen=True):
     copied: list[pa.ChunkedArray] = []  # columns that were asked for as plain text
 
 
-def read_table(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> Table:
+def read_table(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> ParsedTable:
     """Reads a whole file. Rows with no label are left out."""
     with _naming(path):
         reader = _Reader(Path(path), reading, None)
@@ -49,7 +48,7 @@ def read_blocks(
     reading: Reading = _DEFAULTS,
     kinds: Mapping[str, Kind] | None = None,
     copy: Sequence[str] = (),
-) -> Iterator[Table]:
+) -> Iterator[ParsedTable]:
     """Reads a file in bounded memory, as blocks whose columns have the same kinds.
 
     With `kinds`, for prediction, blocks hold just those columns, every row, and no labels.
@@ -271,7 +270,7 @@ class _Reader:
                 )
         return column.style
 
-    def table(self, frame: pd.DataFrame) -> Table:
+    def table(self, frame: pd.DataFrame) -> ParsedTable:
         for column in self.columns:
             if column.kind == "category":
                 limit = MAX_CLASSES if column is self.target else MAX_CATEGORIES
@@ -288,4 +287,4 @@ class _Reader:
         counted = [f"{what}: {count:,}." for what, count in self.counts.items() if count]
         # The decimal mark is not kept: it changes with the program that saves the file.
         reading = msgspec.structs.replace(self.reading, dates=self.styles["date"])
-        return Table(frame, labels, self.notes + counted, reading)
+        return ParsedTable(frame, labels, self.notes + counted, reading)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drf_flower.table.limits import MAX_CLASSES
-from drf_flower.table.schema import Label, as_text, refuse_past
+from drf_flower.checks import refuse_past
+from drf_flower.limits import MAX_CLASSES
+from drf_flower.table.columns import Label, as_text
 
 
 class WrongTask(ValueError):
@@ -94,11 +95,3 @@ def as_numbers(y: Any) -> NDArray[np.float64]:
     if not (np.abs(targets) < 1e100).all():
         raise ValueError("y holds NaN, infinity or a value past 1e100")
     return targets
-
-
-def encode_targets(classes: Sequence[Label], y: Any) -> NDArray[Any]:
-    """Class indices, -1 for a label that is not among them; or numbers if there are no classes."""
-    if not classes:
-        return as_numbers(y)
-    own, codes = factorize(y)
-    return positions(classes, own.tolist())[codes]

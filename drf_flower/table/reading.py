@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+Kind = Literal["number", "category", "date"]  # what a column's cells are read as
+
 
 class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A user's options. Model files keep them, so that prediction reads as training did."""

@@ -22,8 +22,8 @@ import pyarrow.csv
 import pyarrow.parquet
 from numpy.typing import NDArray
 
+from drf_flower.limits import MAX_COLUMNS
 from drf_flower.table.cells import MISSING, NUMBER_LIKE
-from drf_flower.table.limits import MAX_COLUMNS
 from drf_flower.table.reading import Reading, fold
 
 BLOCK_SIZE = 2**23  # characters of text; wide files take up to four times as many

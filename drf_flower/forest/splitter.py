@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array, inlined, signed, unsigned
+from drf_flower.compiled import Array, inlined, signed, unsigned
 
 LANE_SIZE = 256
 MISSING = 255

@@ -7,12 +7,13 @@ lane. One that needs more bins has several, each covering the next stretch of it
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from drf_flower.forest.compiled import Array, flat, kernel, unsigned
-from drf_flower.forest.cuts import LANE_SIZE, MISSING
-from drf_flower.forest.threads import in_threads
+from drf_flower.compiled import Array, flat, kernel, unsigned
+from drf_flower.forest.splitter import LANE_SIZE, MISSING
+from drf_flower.schema import Schema
 from drf_flower.table.encoding import encode
-from drf_flower.table.schema import Schema
+from drf_flower.threads import in_threads
 
 EDGES_PER_LANE = 254
 _MOST_LANES = 16
@@ -36,7 +37,7 @@ class Bins(NamedTuple):
 
 def empty_bins(schema: Schema) -> Bins:
     """Bins with no edges yet, and enough lanes to tell categories and classes apart."""
-    for_numbers = 2 * len(schema.classes)
+    for_numbers = 2 * schema.width
     wanted = np.array([len(column.categories) or for_numbers for column in schema.columns])
     lanes = np.clip(-(-(wanted - 1) // EDGES_PER_LANE), 1, _MOST_LANES)
     return Bins(np.full((lanes.sum(), LANE_SIZE), np.inf), np.append(0, np.cumsum(lanes)))
@@ -193,7 +194,7 @@ def bin_table(schema: Schema, table: Any, counted: Any, n_jobs: int | None) -> t
     def work(start: int, stop: int) -> None:
         for first in range(start, stop, at_once):
             last = min(first + at_once, stop)
-            part = Schema(schema.columns[first:last], schema.classes, named=False)
+            part = replace(schema, columns=schema.columns[first:last], named=False)
             values = encode(part, cells[:, first:last])
             own, lanes = find_bins(part, values[counted]), slice(*bins.lane_start[[first, last]])
             bins.edges[lanes] = own.edges

@@ -32,7 +32,10 @@ _OPTIONS = {"_nrt": False, "nogil": True, "error_model": "numpy", "no_cfunc_wrap
 
 # numba notices changes only in a kernel's own file, not in those whose functions it inlines.
 _SHARED_SOURCE = zlib.crc32(
-    b"".join(Path(__file__).with_name(name).read_bytes() for name in ("compiled.py", "cuts.py"))
+    b"".join(
+        Path(__file__).parent.joinpath(name).read_bytes()
+        for name in ("compiled.py", "forest/splitter.py")
+    )
 )
 
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from drf_flower.forest.compiled import Array, flat, inlined, kernel, signed, unsigned
-from drf_flower.forest.threads import in_threads
-from drf_flower.forest.trees import Trees, starts_of
+from drf_flower.compiled import Array, flat, inlined, kernel, signed, unsigned
+from drf_flower.forest.sparse import starts_of
+from drf_flower.forest.trees import Trees
+from drf_flower.threads import in_threads
 
 _MISSING_KEY = 0x7F800001  # just above infinity's
 _LEAF_KEY = _MISSING_KEY  # no key is above it, so a row stays in its leaf
@@ -21,7 +22,7 @@ _single: Any = np.float32
 _int32: Any = np.int32
 
 
-class Packed(NamedTuple):
+class PackedTrees(NamedTuple):
     """A split has its left child, 2 × feature + missing_left, and its threshold's key.
 
     A leaf is its own child. It votes with the key - _LEAF_KEY entries from `entry` on.
@@ -35,7 +36,7 @@ class Packed(NamedTuple):
     amounts: Array
 
 
-class Ballots(NamedTuple):
+class LeafVotes(NamedTuple):
     """What leaves add to the totals, as integers."""
 
     leaf_sizes: Array
@@ -54,7 +55,11 @@ def _key(value: float) -> Any:
 
 @kernel
 def _pack_nodes(
-    sizes: Array, codes: Array, cuts: tuple[Array, Array, Array], ballots: Ballots, nodes: Array
+    sizes: Array,
+    codes: Array,
+    cuts: tuple[Array, Array, Array],
+    leaf_votes: LeafVotes,
+    nodes: Array,
 ) -> None:
     features, thresholds, ranks = cuts
     at, n_leaves, entry = 0, 0, 0
@@ -71,14 +76,14 @@ def _pack_nodes(
                 continue
             node.child, node.feature = place, 0
             if code < 0:
-                node.entry, node.key = ballots.first_pure[tree] - 1 - code, _LEAF_KEY + 1
+                node.entry, node.key = leaf_votes.first_pure[tree] - 1 - code, _LEAF_KEY + 1
             else:
-                node.entry, node.key = entry, _LEAF_KEY + ballots.leaf_sizes[n_leaves]
-                entry += ballots.leaf_sizes[n_leaves]
+                node.entry, node.key = entry, _LEAF_KEY + leaf_votes.leaf_sizes[n_leaves]
+                entry += leaf_votes.leaf_sizes[n_leaves]
                 n_leaves += 1
 
 
-def pack_trees(trees: Trees, ballots: Ballots) -> Packed:
+def pack_trees(trees: Trees, leaf_votes: LeafVotes) -> PackedTrees:
     features, thresholds = trees.cut_features, trees.cut_thresholds
     with np.errstate(over="ignore"):
         fine = np.unique(features[thresholds.astype(np.float32) != thresholds])
@@ -87,16 +92,16 @@ def pack_trees(trees: Trees, ballots: Ballots) -> Packed:
         np.isin(features, fine), np.arange(len(features)) - np.searchsorted(features, features), -1
     )
     nodes = np.empty(len(trees.nodes), _NODE)
-    _pack_nodes(trees.sizes, trees.nodes, (features, thresholds, ranks), ballots, nodes)
+    _pack_nodes(trees.sizes, trees.nodes, (features, thresholds, ranks), leaf_votes, nodes)
     ranked = np.column_stack([fine, first, last]).astype(np.int64, order="C")
-    return Packed(
-        nodes, starts_of(trees.sizes), ranked, thresholds, ballots.columns, ballots.amounts
+    return PackedTrees(
+        nodes, starts_of(trees.sizes), ranked, thresholds, leaf_votes.columns, leaf_votes.amounts
     )
 
 
 @kernel
 def _fill_keys(
-    packed: Packed,
+    packed: PackedTrees,
     cells: Array,
     row_stride: int,
     column_stride: int,
@@ -154,7 +159,7 @@ def _fill_keys(
 
 @kernel
 def _walk_tile(
-    packed: Packed,
+    packed: PackedTrees,
     keys: Array,
     doubled: bool,
     n_columns: int,
@@ -200,7 +205,9 @@ def _walk_tile(
                 own[unsigned(packed.columns[unsigned(entry)])] += packed.amounts[unsigned(entry)]
 
 
-def _walk(packed: Packed, values: Array, totals: Array, reached: Array, n_jobs: int | None) -> None:
+def _walk(
+    packed: PackedTrees, values: Array, totals: Array, reached: Array, n_jobs: int | None
+) -> None:
     matrix, n_columns = flat(values), values.shape[1]
     tile = min(max(_TILE_CELLS // n_columns, 128), 2048, max(len(values), 1))
 
@@ -214,13 +221,13 @@ def _walk(packed: Packed, values: Array, totals: Array, reached: Array, n_jobs: 
     in_threads(work, len(values), n_jobs, len(values) * (20 * len(packed.tree_start) + n_columns))
 
 
-def sum_votes(packed: Packed, values: Array, width: int, n_jobs: int | None) -> Array:
+def sum_votes(packed: PackedTrees, values: Array, width: int, n_jobs: int | None) -> Array:
     totals = np.zeros((len(values), width), np.int64)
     _walk(packed, values, totals, np.empty((0, 0), np.uint32), n_jobs)
     return totals
 
 
-def find_leaves(packed: Packed, values: Array, n_jobs: int | None) -> Array:
+def find_leaves(packed: PackedTrees, values: Array, n_jobs: int | None) -> Array:
     reached = np.empty((len(packed.tree_start) - 1, len(values)), np.uint32)
     _walk(packed, values, np.empty((0, 0), np.int64), reached, n_jobs)
     return reached
