@@ -120,6 +120,11 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
             tuple(self.sites[at] for at in chosen),
         )
 
+    @property
+    def leaf_counts(self) -> Array:
+        """How many leaves each tree has."""
+        return np.asarray((self.sizes.astype(np.int64) + 1) // 2)
+
     def leaf_numbers(self) -> Array:
         """By node, the row in `leaves` of each leaf that has one."""
         return np.cumsum(self.nodes == 0, dtype=np.int64) - 1

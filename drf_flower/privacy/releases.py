@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from drf_flower.checks import require
-from drf_flower.compiled import Array, kernel
+from drf_flower.compiled import Array
+from drf_flower.forest.leaf_sums import sum_by_leaf
 from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import starts_of
 from drf_flower.forest.trees import Trees
@@ -19,6 +20,7 @@ from drf_flower.schema import Schema
 _MAX_NOISY_VALUES = 10_000_000  # in one release; a few minutes of drawing
 UNIT = 1024  # the greatest length of a row's integer residual
 _CLIP = 0.1  # longer residuals are scaled to UNIT, and shorter ones in proportion
+_RESIDUAL_ROWS = 2**16  # at once, since their residuals take rows × classes numbers
 
 
 class Misfit(ValueError):
@@ -63,21 +65,9 @@ class PublicRows(NamedTuple):
     labels: Array
 
 
-def leaf_counts(trees: Trees) -> Array:
-    return np.asarray((trees.sizes.astype(np.int64) + 1) // 2)
-
-
 def secret_parts(n_rows: int, n_parts: int) -> Array:
     """A part for each row by its own secret draw, so that no row can move another."""
     return np.frombuffer(secrets.token_bytes(8 * n_rows), np.uint64) % np.uint64(n_parts)
-
-
-@kernel
-def _add_vectors(leaves: Array, vectors: Array, sums: Array) -> None:
-    for tree in range(len(leaves)):
-        for row in range(len(vectors)):
-            for column in range(vectors.shape[1]):
-                sums[leaves[tree, row], column] += vectors[row, column]
 
 
 def _residuals(model: Forest, values: Array, labels: Array) -> Array:
@@ -92,20 +82,19 @@ def _residuals(model: Forest, values: Array, labels: Array) -> Array:
 def exact_sums(sample: PublicRows, query: Query) -> tuple[Array, float]:
     """The table before noise, and the most that one row can move it in L2."""
     (schema, values, labels), trees = sample, query.trees
+    if query.model is None:
+        ones = np.ones((len(labels), 1), np.int64)
+        counts = sum_by_leaf(schema, trees, values, ones, labels if query.by_class else None)
+        return counts, math.sqrt(len(trees))
+    model = Forest(schema, query.model, "softmax", query.bias)
     sums = np.zeros(query.shape(schema), np.int64)
-    model = query.model and Forest(schema, query.model, "softmax", query.bias)
-    leaf_numbers, width = trees.leaf_numbers(), sums.shape[1]
-    for rows, reached in Forest(schema, trees, "mean").reached(values):
-        leaves = leaf_numbers[reached]
-        if model:
-            _add_vectors(leaves, _residuals(model, values[rows], labels[rows]), sums)
-        else:
-            np.add.at(sums.reshape(-1), leaves * width + labels[rows] * query.by_class, 1)
-    if not model:
-        return sums, math.sqrt(len(trees))
+    for first in range(0, len(values), _RESIDUAL_ROWS):
+        rows = slice(first, first + _RESIDUAL_ROWS)
+        residuals = _residuals(model, values[rows], labels[rows])
+        sums += sum_by_leaf(schema, trees, values[rows], residuals)
     # All trees have the same total, and leaving it out halves a stump's noise variance. A row
     # then adds L - 1 times its residual to one of a tree's L leaves, and -1 times to the others.
-    sizes = leaf_counts(trees)
+    sizes = trees.leaf_counts
     totals = np.add.reduceat(sums, starts_of(sizes)[:-1])
     centred = np.repeat(sizes, sizes)[:, None] * sums - np.repeat(totals, sizes, axis=0)
     return centred, UNIT * math.sqrt(max(1, sizes @ (sizes - 1)))

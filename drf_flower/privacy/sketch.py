@@ -9,7 +9,7 @@ from drf_flower.checks import require
 from drf_flower.compiled import Array
 from drf_flower.forest.sparse import SparseRows, starts_of
 from drf_flower.forest.trees import Trees
-from drf_flower.privacy.releases import Queries, Query, check_size, leaf_counts
+from drf_flower.privacy.releases import Queries, Query, check_size
 from drf_flower.schema import Schema
 from drf_flower.table.columns import Column
 
@@ -72,7 +72,7 @@ def one_leaf() -> Trees:
 
 
 def by_tree(trees: Trees, table: Array) -> list[Array]:
-    return np.split(table, starts_of(leaf_counts(trees))[1:-1])
+    return np.split(table, starts_of(trees.leaf_counts)[1:-1])
 
 
 def _shares(counts: Array, total: float) -> Array:
