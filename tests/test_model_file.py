@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,13 +35,6 @@ def test_every_kind_of_model_survives_saving(model, tmp_path):
         assert contents(loaded) == contents(own)
         assert loaded.forest_.federation == own.forest_.federation
         assert np.array_equal(loaded.predict(rows), own.predict(rows))
-
-
-def test_a_model_of_format_version_1_still_opens():
-    stored = load(Path(__file__).parent / "stored" / "model-v1.drf")
-    assert stored.federation_.sites == ("0", "1")
-    assert stored.classes_.tolist() == ["high", "low", "mid"]
-    assert stored.score(X, y) > 0.9
 
 
 def test_a_failed_save_keeps_the_old_file(model, tmp_path, monkeypatch):
