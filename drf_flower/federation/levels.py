@@ -136,7 +136,7 @@ def _count(counts: tuple[Array, ...], width: int, cell: int) -> int:
 @inlined
 def _sum(sums: tuple[Array, ...], width: int, cell: int) -> int:
     if width == 0:
-        return int(signed(np.int32(sums[0][cell])))
+        return int(signed(np.int32(signed(sums[0][cell]))))
     return int(signed(sums[1][cell] if width == 1 else sums[2][cell]))
 
 
