@@ -8,22 +8,28 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from multiprocessing.pool import ThreadPool
 
 Result = TypeVar("Result")
 
-_WORTH_THREADS_NS = 5e5  # the least work that pays for one more thread
-_idle_pools: dict[tuple[int, int], list[Any]] = {}
+# The least work for one more thread: several times what it costs to wake one and hear back.
+_WORTH_THREADS_NS = 5e5
+# By process id, since threads do not survive a fork, and by number of threads.
+_idle_pools: dict[tuple[int, int], list["ThreadPool"]] = {}
 
 
 @functools.cache
 def _usable_cores() -> int:
-    import joblib
+    import joblib  # unlike the standard library, it honours a container's CPU quota
 
     return int(joblib.cpu_count())
 
 
 def count_threads(n_jobs: int | None) -> int:
+    """The threads for scikit-learn's `n_jobs`: None is 1, -1 is all cores, -2 all but one."""
     if n_jobs is not None and not isinstance(n_jobs, numbers.Integral):
         raise ValueError(f"n_jobs must be a whole number or None, not {n_jobs!r}")
     if n_jobs is None or n_jobs in (0, 1):
@@ -32,34 +38,39 @@ def count_threads(n_jobs: int | None) -> int:
 
 
 @contextmanager
-def _borrowed_pool(n_threads: int) -> Iterator[Any]:
-    """joblib's threads without joblib.Parallel, which starts them anew and polls every 10 ms."""
-    from joblib.parallel import ThreadingBackend
+def _borrowed_pool(n_threads: int) -> Iterator["ThreadPool"]:
+    """A pool for one caller alone, so that nested calls cannot wait on each other's threads.
 
-    idle = _idle_pools.setdefault((os.getpid(), n_threads), [])  # threads do not survive a fork
+    Pools are kept, because starting threads takes longer than a small prediction. It is not a
+    ThreadPoolExecutor, which would hold up Ctrl-C until a long fit ends, and refuses work once
+    the main thread has finished.
+    """
+    from multiprocessing.pool import ThreadPool
+
+    idle = _idle_pools.setdefault((os.getpid(), n_threads), [])
     try:
         pool = idle.pop()
     except IndexError:
-        pool = ThreadingBackend()
-        pool.configure(n_threads)
+        pool = ThreadPool(n_threads)
         atexit.register(pool.terminate)
     try:
         yield pool
     except BaseException:
-        pool.terminate()
+        pool.terminate()  # drops the tasks that have not started
+        atexit.unregister(pool.terminate)
         raise
     idle.append(pool)
 
 
 def in_order(tasks: Iterable[Callable[[], Result]], n_threads: int) -> Iterator[Result]:
-    """Run tasks on threads and yield their results, holding only a few at a time."""
+    """Run `tasks` on `n_threads` and yield their results in order, holding few at a time."""
     if n_threads <= 1:
         yield from (task() for task in tasks)
         return
     with _borrowed_pool(n_threads) as pool:
         running: deque[Any] = deque()
         for task in tasks:
-            running.append(pool.submit(task))
+            running.append(pool.apply_async(task))
             if len(running) > 2 * n_threads:
                 yield running.popleft().get()
         while running:
@@ -69,7 +80,15 @@ def in_order(tasks: Iterable[Callable[[], Result]], n_threads: int) -> Iterator[
 def in_threads(
     work: Callable[[int, int], Result], n_items: int, n_jobs: int | None, nanoseconds: float
 ) -> list[Result]:
-    """Call work(start, stop) on even shares of the items; `nanoseconds` guesses the total time."""
+    """Split a range of items evenly over threads, and return each share's result, in order.
+
+    Args:
+        work: Called as work(start, stop) for each share.
+        n_items: The length of the range.
+        n_jobs: The most threads, as `count_threads` reads it.
+        nanoseconds: A rough guess of the whole work's time on one core. Small jobs get fewer
+            threads, so it affects only speed.
+    """
     n_threads = max(1, min(count_threads(n_jobs), n_items, int(nanoseconds / _WORTH_THREADS_NS)))
     stops = [n_items * share // n_threads for share in range(n_threads + 1)]
     tasks = (functools.partial(work, *share) for share in itertools.pairwise(stops))
