@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o666) -> None:
-    """After a crash the file holds either what it held before, or all of `data`."""
+    """Write `data` to `path`. After a crash the file holds what it held before, or all of `data`.
+
+    Missing folders are made. The file gets the permissions `mode`, less the umask.
+    """
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{secrets.token_hex(8)}.partial")

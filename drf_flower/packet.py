@@ -14,15 +14,19 @@ Words = np.ndarray[Any, np.dtype[np.unsignedinteger]]
 
 
 class Packet(NamedTuple):
+    """A record's JSON `header`, in which each array is replaced by its index in `arrays`."""
+
     header: bytes
     arrays: Sequence[np.ndarray[Any, Any]]
 
     @property
     def nbytes(self) -> int:
+        """The size of the header and the arrays together."""
         return len(self.header) + sum(array.nbytes for array in self.arrays)
 
 
 def _narrowed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """The array in the smallest type of its kind that keeps every value."""
     if array.dtype.kind == "i":
         largest = max(-int(array.min(initial=0)) - 1, int(array.max(initial=0)))
         return array.astype(np.min_scalar_type(-largest - 1), copy=False)
@@ -34,6 +38,7 @@ def _narrowed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 
 def pack(record: object) -> Packet:
+    """`record`, a msgspec struct whose arrays are Ints, Floats or Words, as a packet."""
     arrays = []
 
     def set_aside(array: np.ndarray[Any, Any]) -> int:
@@ -44,11 +49,12 @@ def pack(record: object) -> Packet:
 
 
 def unpack(packet: Packet, record_type: Any) -> Any:
-    """The record of this type that the packet holds; anything else is a ValueError."""
-    unused = dict(enumerate(packet.arrays))  # used twice, a small packet could fill the memory
+    """The record of `record_type` that `packet` holds. Anything else is a ValueError."""
+    # Each array serves once. A header that named one many times could fill the memory with copies.
+    unused = dict(enumerate(packet.arrays))
 
     def take(annotation: Any, index: Any) -> np.ndarray[Any, Any]:
-        wanted = annotation.__args__[1].__args__[0]
+        wanted = annotation.__args__[1].__args__[0]  # T, in ndarray[Any, dtype[T]]
         if type(index) is not int or index not in unused:
             raise ValueError("an array is missing")
         array = unused.pop(index)

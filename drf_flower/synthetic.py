@@ -29,9 +29,11 @@ PAPER_SETS = {
     "1M-b": (10**6, 10**2),
 }
 
-_FLIPPED_SHARE = 0.01
-_MAX_MIXING_CELLS = 2**28
-_CELLS_AT_ONCE = 2**22
+_FLIPPED_SHARE = 0.01  # of labels, drawn anew at random: make_classification's flip_y
+_MAX_MIXING_CELLS = 2**28  # 2 GiB of float64
+_CELLS_AT_ONCE = 2**22  # bounds each temporary matrix to 32 MiB
+# The normal quantile function is tabulated at evenly spaced knots. 4,096 take 32 KiB, and so stay
+# in the processor's first cache.
 _KNOT_BITS = 12
 _KNOTS = 2**_KNOT_BITS
 _QUANTILES = ndtri(np.arange(_KNOTS + 1) / _KNOTS)
@@ -39,29 +41,35 @@ _QUANTILES = ndtri(np.arange(_KNOTS + 1) / _KNOTS)
 
 @kernel
 def _fill_uniform(seed: int, rows: Array, out: Array) -> None:
+    """Put a uniform draw from [0, 1) for each of the numbered `rows` into `out`."""
     for at in range(len(rows)):
         out[at] = random_below(seed, rows[at], 2**53) * 2.0**-53
 
 
 @kernel
 def _fill_normal(seed: int, rows: Array, first_column: int, quantiles: Array, out: Array) -> None:
-    """Interpolate the normal quantile function, and draw its two outermost cells as tails."""
+    """Fill `out` with standard normal draws for the numbered `rows`, from `first_column` on.
+
+    A draw's top bits pick one of the equally likely intervals between `quantiles`, and its low bits
+    a place within it. The two outermost intervals are endless, so there the place follows
+    Marsaglia's approximation of the tail, sqrt(a² - 2 log u).
+    """
     for at in range(len(rows)):
-        row_seed, own = random_bits(seed, rows[at]), out[at]
-        for column in range(len(own)):
+        row_seed, cells = random_bits(seed, rows[at]), out[at]
+        for column in range(len(cells)):
             bits = random_bits(row_seed, first_column + column)
             knot = bits >> unsigned(64 - _KNOT_BITS)
             within = (np.int64(bits & unsigned(2**32 - 1)) + 0.5) * 2.0**-32
             if 0 < knot < _KNOTS - 1:
                 low = quantiles[knot]
-                own[column] = low + within * (quantiles[knot + unsigned(1)] - low)
+                cells[column] = low + within * (quantiles[knot + unsigned(1)] - low)
             else:
                 tail = math.sqrt(quantiles[1] ** 2 - 2 * math.log(within))
-                own[column] = tail if knot else -tail
+                cells[column] = tail if knot else -tail
 
 
 def _on_grid(values: Array, bits: int) -> Array:
-    """Products of such values add up exactly, so no BLAS's order of summing can change a result."""
+    """Round to multiples of 2**-bits, whose products add up exactly in any BLAS's order."""
     return np.asarray(np.rint(values * 2.0**bits) * 2.0**-bits)
 
 
@@ -72,10 +80,14 @@ class _Clusters(NamedTuple):
 
 
 class Synthetic(msgspec.Struct, frozen=True, dict=True):
-    """An endless table whose classes have Skellam weights; an infinite `mu` balances them.
+    """An endless table of random rows.
 
-    With `n_classes=0` it follows make_regression: normal features, and a target that is linear in
-    the first tenth of them.
+    Args:
+        n_features: The number of columns.
+        n_classes: With 0 it follows make_regression: normal features, and a target that is linear
+            in the first tenth of them.
+        mu: The parameter of the classes' Skellam weights. Infinity balances the classes.
+        seed: Fixes the distribution and every row.
     """
 
     n_features: int
@@ -93,19 +105,21 @@ class Synthetic(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def n_informative(self) -> int:
+        """A tenth of the features, or enough to give each class its own corner of a cube."""
         return max(self.n_features // 10, (self.n_classes - 1).bit_length())
 
     @property
     def schema(self) -> Schema:
+        """Numeric columns that match by position, and the classes 0, 1, 2 and so on."""
         columns = tuple(Column(f"x{at}") for at in range(self.n_features))
         return Schema(columns, tuple(range(self.n_classes)), named=False)
 
     def rows(self, rows: range | Array) -> tuple[Array, Array]:
-        """The features and targets of the rows with these numbers."""
+        """The features and targets of the rows whose numbers are in `rows`."""
         return self.features(rows), self.targets(rows)
 
     def targets(self, rows: range | Array) -> Array:
-        """Class indices or numbers. They cost little, so a partition can be drawn from them."""
+        """Class indices or numbers for `rows`. They cost little, so partitions can use them."""
         numbers = _numbers(rows)
         if not self.n_classes:
             weights = _on_grid(100 * self._rng().random(self.n_informative), 10)
@@ -116,7 +130,7 @@ class Synthetic(msgspec.Struct, frozen=True, dict=True):
         return labels
 
     def features(self, rows: range | Array, columns: range | None = None) -> Array:
-        """Single-precision values, of all columns or of a stretch of them."""
+        """Single-precision values for `rows`, of all columns or of the stretch `columns`."""
         numbers, columns = _numbers(rows), range(self.n_features) if columns is None else columns
         out = np.empty((len(numbers), len(columns)), np.float32)
         _fill_normal(derive_seed("noise", self.seed), numbers, columns.start, _QUANTILES, out)
@@ -141,6 +155,7 @@ class Synthetic(msgspec.Struct, frozen=True, dict=True):
         return out
 
     def _latent(self, rows: Array, stream: str) -> Array:
+        """Independent normal values, one for each informative feature, from the named stream."""
         out = np.empty((len(rows), self.n_informative), np.float32)
         _fill_normal(derive_seed(stream, self.seed), rows, 0, _QUANTILES, out)
         return _on_grid(out, 14).astype(np.float64)
@@ -151,11 +166,12 @@ class Synthetic(msgspec.Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def _clusters(self) -> _Clusters:
+        """Each class's centre, at a corner of a cube, and the matrix that gives its covariance."""
         rng, size = self._rng(), self.n_informative
         n_redundant = min(self.n_features // 10, self.n_features - size)
-        corners, telling = rng.integers(2, size=(self.n_classes, size)), min(size, 30)
-        distinct = rng.choice(2**telling, self.n_classes, replace=False)
-        corners[:, :telling] = distinct[:, None] >> np.arange(telling) & 1
+        corners, n_distinct_bits = rng.integers(2, size=(self.n_classes, size)), min(size, 30)
+        distinct = rng.choice(2**n_distinct_bits, self.n_classes, replace=False)
+        corners[:, :n_distinct_bits] = distinct[:, None] >> np.arange(n_distinct_bits) & 1
         spread = np.hstack([np.eye(size), _on_grid(rng.uniform(-1, 1, (size, n_redundant)), 10)])
         columns = rng.permutation(self.n_features)[: size + n_redundant]
         spread = spread[:, columns.argsort()]

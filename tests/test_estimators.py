@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -27,6 +29,14 @@ def forest(n_estimators=15, **settings):
 )
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("kind", [RandomForestClassifier, RandomForestRegressor])
+def test_the_docstring_lists_every_parameter_and_attribute(kind):
+    X, _ = patients(50)
+    model = kind(1).fit(X, X.smoker * 1)
+    documented = set(re.findall(r"^(\w+) : ", kind.__doc__, re.MULTILINE))
+    assert documented == {*vars(model), "feature_importances_", "federation_"}
 
 
 def test_pipeline_and_grid_search():
@@ -86,6 +96,7 @@ def test_every_parameter_changes_the_forest(setting):
         {"n_estimators": 0},
         {"criterion": "squared_error"},
         {"max_depth": 0},
+        {"max_depth": range(3)},
         {"max_features": "most"},
         {"min_samples_split": 1},
         {"min_samples_leaf": 1.5},

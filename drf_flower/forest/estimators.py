@@ -13,6 +13,7 @@ from sklearn.utils import check_random_state
 
 from drf_flower.checks import check_count
 from drf_flower.compiled import Array
+from drf_flower.forest import estimator_docs
 from drf_flower.forest.binning import bin_table
 from drf_flower.forest.conversion import convert_trees
 from drf_flower.forest.growth import BinnedRows, grow_trees
@@ -36,7 +37,7 @@ from drf_flower.tasks.regression import Regression
 from drf_flower.tasks.task import Combiner, Task
 from drf_flower.threads import in_threads
 
-_BLOCK_CELLS = 2**17
+_BLOCK_CELLS = 2**17  # predicted at once: 1 MiB of values, which stays in the cache
 _TEXT_ROWS = 2**16  # looking up a text column has a fixed cost for each block
 
 
@@ -55,6 +56,7 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
     def _grow(
         self, X: Any, y: Any, task: Task, targets: Array, sample_weight: Any, voting: Combiner
     ) -> Forest:
+        """All of `fit` that tasks share. `targets` is `y` as `task` encodes it."""
         check_count("n_estimators", self.n_estimators, 1, MAX_TREES)
         growth = TreeSettings.of_estimator(self)
         growth.check(self._task)
@@ -84,9 +86,10 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
             values = encode(schema, table[held])
             scores = Forest(schema, trees).score_trees(values, targets[held], self.n_jobs)
             trees = trees.with_vote_weights(scores.vote_weights)
-        return Forest(schema, trees, voting, grown_with=growth)
+        return Forest(schema, trees, voting, grown_with=growth.storable())
 
     def _adopt(self, forest: Forest) -> Self:
+        """Become the fitted estimator of `forest`."""
         self.forest_ = forest
         self.n_features_in_ = len(forest.schema.columns)
         self.__dict__.pop("feature_names_in_", None)
@@ -100,6 +103,7 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         return self.forest_
 
     def _outputs(self, X: Any, finish: Callable[[Array], Array] = np.asarray) -> Array:
+        """The forest's outputs for `X`, with `finish` applied to each block of them."""
         forest = self._fitted()
         schema = forest.schema
         table = in_schema_order(schema, as_table(X), type(self).__name__)
@@ -135,17 +139,12 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         return federation
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the fitted forest to one file, atomically. `drf_flower.load` reads it."""
+        """Write the fitted forest to the file `path`, atomically. `drf_flower.load` reads it."""
         save_forest(self._fitted(), path)
 
 
 class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore[misc]
-    """A random forest with scikit-learn's parameters, for arrays and DataFrames as they come.
-
-    `voting` is "soft" (the mean of leaf distributions), "sv" (one vote a tree) or "wv" (votes
-    weighted by each tree's recall on a fifth of the rows, which is held out of training).
-    """
-
+    __doc__ = estimator_docs.CLASSIFIER
     _task = Classification
 
     def __init__(
@@ -178,6 +177,10 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Grow the forest on the table `X` and its labels `y`, and return self.
+
+        `sample_weight` has a weight for each row. A row of weight 0 is as if absent.
+        """
         classes, codes = labels.factorize(y)
         task = Classification(tuple(classes.tolist()))
         self._adopt(self._grow(X, y, task, codes, sample_weight, parse_voting(self.voting)))
@@ -202,20 +205,22 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
         return self.forest_
 
     def predict_proba(self, X: Any) -> Array:
+        """Each class's probability for each row of `X`, as rows × `classes_`."""
         return self._outputs(X)
 
     def predict_log_proba(self, X: Any) -> Array:
+        """The natural logarithm of `predict_proba(X)`."""
         with np.errstate(divide="ignore"):
             return np.asarray(np.log(self._outputs(X)))
 
     def predict(self, X: Any) -> Array:
+        """The most probable label for each row of `X`; on a tie, the first in `classes_`."""
         winners = self._outputs(X, lambda shares: shares.argmax(axis=1))
         return np.asarray(self.classes_[winners])
 
 
 class RandomForestRegressor(RegressorMixin, _ForestEstimator):  # type: ignore[misc]
-    """A random forest for a numeric target, with scikit-learn's parameters."""
-
+    __doc__ = estimator_docs.REGRESSOR
     _task = Regression
 
     def __init__(
@@ -244,10 +249,15 @@ class RandomForestRegressor(RegressorMixin, _ForestEstimator):  # type: ignore[m
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Grow the forest on the table `X` and its numbers `y`, and return self.
+
+        `sample_weight` has a weight for each row. A row of weight 0 is as if absent.
+        """
         targets = labels.as_numbers(y)
         return self._adopt(self._grow(X, y, Regression(), targets, sample_weight, "mean"))
 
     def predict(self, X: Any) -> Array:
+        """The mean of the trees' predictions for each row of `X`."""
         return self._outputs(X, self._fitted().schema.task.predictions)
 
 
@@ -290,5 +300,7 @@ def from_sklearn(forest: Any) -> Estimator:
     columns = tuple(map(Column, positional if names is None else names))
     task = Regression() if classes is None else Classification(tuple(classes.tolist()))
     schema = Schema.of(Features(columns=columns, named=names is not None), task)
-    converted = Forest.averaging(schema, trees, grown_with=TreeSettings.of_estimator(forest))
+    converted = Forest.averaging(
+        schema, trees, grown_with=TreeSettings.of_estimator(forest).storable()
+    )
     return as_estimator(converted, forest.n_jobs)

@@ -1,4 +1,26 @@
-"""The kernel that grows one tree, depth first, on binned rows."""
+"""The grower: the kernel that grows one tree, depth first, on binned rows.
+
+`Workspace.rows` lists the rows of the tree's sample, and each node owns one stretch of that list.
+A stack holds the nodes that wait. For each of them the grower
+
+1. totals its classes or targets, and makes it a leaf if it is pure, too deep or too small;
+2. draws features, and for each sorts the node's rows by bin into the splitter's items;
+3. partitions its stretch by the best cut, and pushes the two halves as its children.
+
+Nearly all time goes into step 2, and most nodes of a full tree are tiny, so there are three ways to
+sort. Many rows are summed into a histogram, a few are ranked by comparing all pairs, and the rest
+take a counting sort. Classes are renumbered in each node to those present, as *channels*, so that
+deep nodes do not pay for classes that they lack. splitter.py defines items, channels and amounts.
+
+Two numbers often share an int64, as high << 32 | low, so that one load or addition serves both:
+
+    the sample          class << 32 | weight
+    a node's sample     channel << 32 | weight
+    a histogram's cell  weight << 32 | distinct rows
+
+Nodes are made in depth-first order, with links to their children. A last pass puts them into the
+breadth-first order of trees.py, which needs no links.
+"""
 
 from typing import NamedTuple
 
@@ -32,50 +54,57 @@ from drf_flower.forest.splitter import (
     split_code,
 )
 
-_RANKED_ROWS = 64  # up to here, comparing all pairs beats a counting sort
+# These constants affect speed. Where two cuts tie, the way of sorting can also decide the winner.
+_RANKED_ROWS = 2 * KEYS_AT_ONCE  # up to here, two vector compares a row beat a counting sort
 _CELLS_PER_ROW = 3  # a histogram pays once it has no more cells than this for each row
-_CACHED_BYTES = 2**20  # larger tables are worth prefetching
-_PREFETCHED_ROWS = 4096
-_LINES_AHEAD = 48
+_FEWEST_HISTOGRAM_ROWS = 9  # fewer rows are ranked faster than even a tiny histogram is read
+_CACHED_BYTES = 2**20  # about a core's own cache; the codes of larger tables are worth prefetching
+_PREFETCHED_ROWS = 4096  # a larger node's rows lie so close that the processor fetches ahead itself
+_LINES_AHEAD = 48  # about as many loads as a core can have under way
 
 
 class Rules(NamedTuple):
-    criterion: int
+    """TreeSettings as whole numbers. `min_split` and `min_leaf` count distinct rows."""
+
+    criterion: int  # a value of splitter.CRITERIA
     max_depth: int
     max_features: int
     min_split: int
     min_leaf: int
 
 
-class Data(NamedTuple):
-    codes: Array
-    lane_start: Array
+class TrainingSet(NamedTuple):
+    """What all trees and threads share, and only read."""
+
+    codes: Array  # lanes × rows, from bin_rows
+    lane_start: Array  # as in Bins
     lane_bins: Array
-    targets: Array  # empty for classification
+    targets: Array  # empty for classification, whose classes are in the sample
 
 
-class Work(NamedTuple):
-    """One thread's memory. `tags` and `features` are set for each tree."""
+class Workspace(NamedTuple):
+    """One thread's memory. The caller sets `sample` and `features` for each tree."""
 
-    tags: Array  # by row: class << 32 | weight
+    sample: Array  # by row: class << 32 | weight, from sampling.draw_sample
     features: Array  # a permutation, with those known to be constant in the node first
     rows: Array  # the tree's rows, each node's together and ascending
-    spare: Array
-    entries: Array  # by position in the node: channel << 32 | weight
+    spare: Array  # scratch for a node's rows, or for their codes
+    node_sample: Array  # by position in the node: channel << 32 | weight
     amounts: Array  # by position in the node: weight × centred target
-    channel_of: Array  # by class, or -1
+    channel_of: Array  # by class; all -1 between uses
     class_of: Array  # by channel
-    masses: Array  # a histogram, all zero between uses
-    sums: Array  # the same, of amounts
-    keys: Array
-    stack: Array
-    drafts: Array  # nodes as they were made: code, left child or first entry, entries
-    draft_columns: Array
-    draft_values: Array
+    histogram: Array  # two cells for each bin and channel; all zero between uses
+    amount_histogram: Array  # the same, of amounts
+    keys: Array  # what _items_by_rank compares
+    stack: Array  # a waiting node's index, start and stop in `rows`, depth, and constant features
+    # By node: its code, then a split's left child, or a leaf's first entry and number of entries.
+    linked_nodes: Array
+    leaf_columns: Array  # the leaves' entries, in the order in which they were made
+    leaf_values: Array
 
 
 class FinishedTree(NamedTuple):
-    """The finished tree in the layout of Trees."""
+    """Room for one tree in the layout of Trees. `grow_tree` says how much of it is filled."""
 
     nodes: Array
     leaf_sizes: Array
@@ -84,72 +113,80 @@ class FinishedTree(NamedTuple):
     gains: Array  # by feature
 
 
-def new_work(n_rows: int, n_features: int, width: int) -> tuple[Work, FinishedTree]:
-    work = Work(
-        tags=np.empty(n_rows, np.int64),
+def new_workspace(n_rows: int, n_features: int, width: int) -> tuple[Workspace, FinishedTree]:
+    """Memory for any tree on `n_rows` × `n_features`, whose leaves hold `width` numbers."""
+    space = Workspace(
+        sample=np.empty(n_rows, np.int64),
         features=np.empty(n_features, np.int64),
         rows=np.empty(n_rows + 1, np.uint32),
         spare=np.empty(n_rows + 1, np.uint32),
-        entries=np.empty(n_rows, np.int64),
+        node_sample=np.empty(n_rows, np.int64),
         amounts=np.empty(n_rows),
         channel_of=np.full(width, -1, np.int64),
         class_of=np.empty(width + 1, np.int64),
-        masses=np.zeros(2 * LANE_SIZE * width + LANE_SIZE, np.int64),
-        sums=np.zeros(2 * LANE_SIZE),
+        histogram=np.zeros(2 * LANE_SIZE * width + LANE_SIZE, np.int64),
+        amount_histogram=np.zeros(2 * LANE_SIZE),
         keys=np.zeros(_RANKED_ROWS + KEYS_AT_ONCE, np.int16),
         stack=np.empty((n_rows + 1, 5), np.int32),
-        drafts=np.empty((2 * n_rows, 3), np.int32),
-        draft_columns=np.empty(n_rows, np.int32),
-        draft_values=np.empty(n_rows),
+        linked_nodes=np.empty((2 * n_rows, 3), np.int32),
+        leaf_columns=np.empty(n_rows, np.int32),
+        leaf_values=np.empty(n_rows),
     )
     nodes, sizes, columns = (np.empty(size * n_rows, np.int32) for size in (2, 1, 1))
-    return work, FinishedTree(nodes, sizes, columns, np.empty(n_rows), np.empty(n_features))
+    return space, FinishedTree(nodes, sizes, columns, np.empty(n_rows), np.empty(n_features))
 
 
 @inlined
-def _count_classes(work: Work, search: Search, rules: Rules, rows: Array) -> tuple[Node, float]:
-    """Number the node's classes and total them. Also returns the gain of a perfect split."""
+def _count_classes(
+    space: Workspace, search: Search, rules: Rules, rows: Array
+) -> tuple[Node, float]:
+    """Number the node's classes as channels, and fill `node_sample` and `search.totals`.
+
+    Also returns a bound that no split's gain can pass. It is 0 if the node is pure.
+    """
     n_channels, weight, totals = 0, 0, search.totals
-    entries, channel_of = work.entries, work.channel_of
+    node_sample, channel_of = space.node_sample, space.channel_of
     if len(channel_of) == 2:  # the common case needs no tables
         second = 0
         for at in range(len(rows)):
-            tag = entries[at] = work.tags[rows[at]]
-            weight += tag & LOW_HALF
-            second += tag & LOW_HALF & -(tag >> 32)
+            packed = node_sample[at] = space.sample[rows[at]]
+            weight += packed & LOW_HALF
+            second += packed & LOW_HALF & -(packed >> 32)  # the weight, if the class is 1
         totals[0], totals[1] = weight - second, second
         n_channels = 1 + (0 < second < weight)
-        work.class_of[0], work.class_of[1] = second == weight, 1
+        space.class_of[0], space.class_of[1] = second == weight, 1
     else:
         if len(rows) > 2 * len(channel_of):
-            # Four sums a class, so that a run of one class does not wait on one cell.
+            # Rows take turns among four sums a class. With one, each addition in a run of the
+            # same class would wait for the one before.
             for at in range(len(rows)):
-                tag = entries[at] = work.tags[rows[at]]
-                work.masses[unsigned(4 * (tag >> 32) + (at & 3))] += tag & LOW_HALF
+                packed = node_sample[at] = space.sample[rows[at]]
+                space.histogram[unsigned(4 * (packed >> 32) + (at & 3))] += packed & LOW_HALF
             for label in range(len(channel_of)):
                 total = 0
                 for copy in range(4):
-                    total += work.masses[4 * label + copy]
-                    work.masses[4 * label + copy] = 0
+                    total += space.histogram[4 * label + copy]
+                    space.histogram[4 * label + copy] = 0
                 channel_of[label] = n_channels if total else -1
-                work.class_of[unsigned(n_channels)], totals[unsigned(n_channels)] = label, total
+                space.class_of[unsigned(n_channels)], totals[unsigned(n_channels)] = label, total
                 n_channels += total > 0
+            # Where every class is present, channels and classes are already the same.
             for at in range(len(rows) if 1 < n_channels < len(channel_of) else 0):
-                tag = entries[at]
-                entries[at] = channel_of[unsigned(tag >> 32)] << 32 | tag & LOW_HALF
+                packed = node_sample[at]
+                node_sample[at] = channel_of[unsigned(packed >> 32)] << 32 | packed & LOW_HALF
         else:
             for at in range(len(rows)):
-                tag = work.tags[rows[at]]
-                label = unsigned(tag >> 32)
+                packed = space.sample[rows[at]]
+                label = unsigned(packed >> 32)
                 channel = channel_of[label]
                 if channel < 0:
                     channel = channel_of[label] = n_channels
-                    work.class_of[unsigned(channel)], totals[unsigned(channel)] = label, 0
+                    space.class_of[unsigned(channel)], totals[unsigned(channel)] = label, 0
                     n_channels += 1
-                totals[unsigned(channel)] += tag & LOW_HALF
-                entries[at] = channel << 32 | tag & LOW_HALF
+                totals[unsigned(channel)] += packed & LOW_HALF
+                node_sample[at] = channel << 32 | packed & LOW_HALF
         for channel in range(n_channels):
-            channel_of[unsigned(work.class_of[channel])] = -1
+            channel_of[unsigned(space.class_of[channel])] = -1
             weight += totals[channel]
     purity = purity_of(search, rules.criterion, n_channels)
     impurity = weight - purity / weight
@@ -160,68 +197,77 @@ def _count_classes(work: Work, search: Search, rules: Rules, rows: Array) -> tup
 
 
 @inlined
-def _sum_targets(data: Data, work: Work, rules: Rules, rows: Array) -> tuple[Node, float]:
-    """The same for regression. Targets are centred on the node's first, to keep their precision."""
+def _sum_targets(
+    data: TrainingSet, space: Workspace, rules: Rules, rows: Array
+) -> tuple[Node, float]:
+    """_count_classes for regression. Centring on the first target keeps the sums precise."""
     centre = data.targets[rows[0]]
     weight, amount, squares = 0, 0.0, 0.0
     for at in range(len(rows)):
-        step, target = work.tags[rows[at]], data.targets[rows[at]] - centre
-        work.entries[at], work.amounts[at] = step, step * target
-        weight += step
-        amount += step * target
-        squares += step * target * target
+        row_weight, target = space.sample[rows[at]], data.targets[rows[at]] - centre
+        space.node_sample[at], space.amounts[at] = row_weight, row_weight * target
+        weight += row_weight
+        amount += row_weight * target
+        squares += row_weight * target * target
     node = Node(rules.criterion, rules.min_leaf, 1, len(rows), weight, amount, 0.0)
     return node, squares - amount * amount / weight
 
 
 @inlined
 def _items_by_histogram(
-    work: Work, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
+    space: Workspace, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
 ) -> int:
-    masses, sums, width = work.masses, work.sums, node.n_channels
+    """Make one item of all rows that share a bin and a channel. Returns the number of items."""
+    histogram, amount_histogram, width = space.histogram, space.amount_histogram, node.n_channels
     regression = node.criterion == SQUARED_ERROR
-    # Odd rows go to a second copy, so that a run of equal values does not wait on one cell.
+    # Rows take turns between two cells, or each addition in a run of equal values would wait for
+    # the one before.
     if regression:
         for at in range(len(rows)):
-            cell = unsigned(2 * lane[rows[at]] + (at & 1))
-            masses[cell] += work.entries[at] << 32 | 1
-            sums[cell] += work.amounts[at]
+            place = unsigned(2 * lane[rows[at]] + (at & 1))
+            histogram[place] += space.node_sample[at] << 32 | 1
+            amount_histogram[place] += space.amounts[at]
     else:
         for at in range(len(rows)):
-            entry = work.entries[at]
-            cell = unsigned(2 * (lane[rows[at]] * width + (entry >> 32)) + (at & 1))
-            masses[cell] += entry << 32 | 1
+            packed = space.node_sample[at]
+            place = unsigned(2 * (lane[rows[at]] * width + (packed >> 32)) + (at & 1))
+            histogram[place] += packed << 32 | 1
     n_items, n_rows, code = 0, 0, 0
     while n_rows < len(rows):
         for channel in range(width):
             even = unsigned(2 * (code * width + channel))
             odd = even + unsigned(1)
-            mass = masses[even] + masses[odd]
-            masses[even] = masses[odd] = 0
-            n_rows += mass & LOW_HALF
+            cell = histogram[even] + histogram[odd]
+            histogram[even] = histogram[odd] = 0
+            n_rows += cell & LOW_HALF
             if regression:
-                search.amounts[unsigned(n_items)] = sums[even] + sums[odd]
-                sums[even] = sums[odd] = 0.0
-            n_items = add_cell(search, n_items, n_rows, code, channel, mass)
+                search.amounts[unsigned(n_items)] = amount_histogram[even] + amount_histogram[odd]
+                amount_histogram[even] = amount_histogram[odd] = 0.0
+            n_items = add_cell(search, n_items, n_rows, code, channel, cell)
         code = code + 1 if code + 1 < n_bins else MISSING
     return n_items
 
 
 @inlined
-def _put_row(work: Work, search: Search, node: Node, at: int, code: int, rank: int) -> None:
-    search.items[unsigned(rank)] = code << BIN_SHIFT | work.entries[at]
+def _put_row(space: Workspace, search: Search, node: Node, at: int, code: int, rank: int) -> None:
+    """Make the node's row number `at`, whose bin is `code`, the item number `rank`."""
+    search.items[unsigned(rank)] = code << BIN_SHIFT | space.node_sample[at]
     search.rows_through[at] = at + 1
     if node.criterion == SQUARED_ERROR:
-        search.amounts[unsigned(rank)] = work.amounts[at]
+        search.amounts[unsigned(rank)] = space.amounts[at]
 
 
 @inlined
-def _items_by_rank(work: Work, search: Search, node: Node, lane: Array, rows: Array) -> int:
-    """Sort a few rows without a branch: a row's place is the number of smaller keys."""
-    keys, n_rows = work.keys, len(rows)
+def _items_by_rank(space: Workspace, search: Search, node: Node, lane: Array, rows: Array) -> int:
+    """Sort a few rows without a branch: a row's place is the number of smaller keys.
+
+    A key is the row's bin and then its position, so no two are equal. Returns the number of
+    items, or 0 if all rows share a bin.
+    """
+    keys, n_rows = space.keys, len(rows)
     first, differences = lane[rows[0]], 0
     for at in range(KEYS_AT_ONCE):
-        keys[unsigned(n_rows + at)] = 2**15 - 1
+        keys[unsigned(n_rows + at)] = 2**15 - 1  # padding, which is below no key
     for at in range(n_rows):
         code = lane[rows[at]]
         keys[at] = code * _RANKED_ROWS + at
@@ -232,15 +278,18 @@ def _items_by_rank(work: Work, search: Search, node: Node, lane: Array, rows: Ar
         rank = count_below(keys, 0, keys[at])
         if n_rows > KEYS_AT_ONCE:
             rank += count_below(keys, KEYS_AT_ONCE, keys[at])
-        _put_row(work, search, node, at, signed(unsigned(keys[at]) // unsigned(_RANKED_ROWS)), rank)
+        _put_row(
+            space, search, node, at, signed(unsigned(keys[at]) // unsigned(_RANKED_ROWS)), rank
+        )
     return n_rows
 
 
 @inlined
 def _items_by_counting(
-    work: Work, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
+    space: Workspace, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
 ) -> int:
-    places, codes = work.masses, work.spare
+    """Make one item of each row, by a counting sort. Returns the number of items."""
+    places, codes = space.histogram, space.spare
     for at in range(len(rows)):
         codes[at] = code = lane[rows[at]]
         places[code] += 1
@@ -249,7 +298,7 @@ def _items_by_counting(
         places[code], place = place, place + places[code]
     places[MISSING] = place
     for at in range(len(rows)):
-        _put_row(work, search, node, at, signed(codes[at]), places[codes[at]])
+        _put_row(space, search, node, at, signed(codes[at]), places[codes[at]])
         places[codes[at]] += 1
     for code in range(LANE_SIZE):
         places[code] = 0
@@ -258,22 +307,25 @@ def _items_by_counting(
 
 @inlined
 def _sorted_items(
-    work: Work, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
+    space: Workspace, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
 ) -> int:
     """Fill the search with the node's items in one lane. Returns 0 if the lane is constant."""
-    if n_bins * node.n_channels <= _CELLS_PER_ROW * len(rows) and len(rows) > 8:
-        n_items = _items_by_histogram(work, search, node, lane, n_bins, rows)
+    if (
+        n_bins * node.n_channels <= _CELLS_PER_ROW * len(rows)
+        and len(rows) >= _FEWEST_HISTOGRAM_ROWS
+    ):
+        n_items = _items_by_histogram(space, search, node, lane, n_bins, rows)
     elif len(rows) <= _RANKED_ROWS:
-        return _items_by_rank(work, search, node, lane, rows)
+        return _items_by_rank(space, search, node, lane, rows)
     else:
-        n_items = _items_by_counting(work, search, node, lane, n_bins, rows)
+        n_items = _items_by_counting(space, search, node, lane, n_bins, rows)
     return n_items if (search.items[0] ^ search.items[n_items - 1]) >> BIN_SHIFT else 0
 
 
 @inlined
 def _find_split(
-    data: Data,
-    work: Work,
+    data: TrainingSet,
+    space: Workspace,
     search: Search,
     rules: Rules,
     node: Node,
@@ -287,8 +339,10 @@ def _find_split(
     As in scikit-learn, constant features count towards max_features, but the draw goes on until
     one varies. The last result is the new number of features known to be constant.
     """
-    features, n_features = work.features, len(work.features)
+    features, n_features = space.features, len(space.features)
     drawn, constants_left = n_constant, n_constant
+    # A partial shuffle puts the features to try at features[n_constant:drawn]. A draw that lands
+    # on a known constant is used up without a search.
     for draw in range(rules.max_features):
         pick = random_below(seed, draw + 1, n_features - draw) - constants_left
         if pick < 0:
@@ -299,6 +353,7 @@ def _find_split(
     best, best_feature, best_lane, best_below, best_above, best_side = -1.0, 0, -1, 0, 0, 0
     at = fetched = n_constant
     prefetching = data.codes.size > _CACHED_BYTES and len(rows) <= _PREFETCHED_ROWS
+    # `at == n_constant` means that every feature so far was constant, so one more is drawn.
     while at < drawn or at == n_constant < n_features:
         if at == drawn:
             pick = at + random_below(seed, n_features + at + 1, n_features - at)
@@ -312,7 +367,7 @@ def _find_split(
         feature, varies = features[at], False
         for index in range(data.lane_start[feature], data.lane_start[feature + 1]):
             lane, n_bins = data.codes[index], data.lane_bins[index]
-            n_items = _sorted_items(work, search, node, lane, n_bins, rows)
+            n_items = _sorted_items(space, search, node, lane, n_bins, rows)
             if n_items:
                 varies = True
                 gain, below, above, side = best_cut(search, node, n_items, best)
@@ -322,7 +377,7 @@ def _find_split(
         if not varies:
             features[at], features[n_constant] = features[n_constant], feature
             n_constant += 1
-        if best >= impurity * (1 - 1e-12):
+        if best >= impurity * (1 - 1e-12):  # a perfect split, but for rounding
             break
         at += 1
     last_left = midway(best_below, best_above, seed & 1)
@@ -331,10 +386,20 @@ def _find_split(
 
 @inlined
 def partition(lane: Array, rows: Array, spare: Array, last_left: int, missing_left: int) -> int:
+    """Reorder a node's rows so that its left child's come first. Returns how many those are.
+
+    Args:
+        lane: The bin of every row of the table.
+        rows: The node's rows. Each side keeps its order.
+        spare: Scratch for as many rows.
+        last_left: The last bin that goes left.
+        missing_left: 1 if missing values go left, or else 0.
+    """
     n_left, n_right = 0, 0
     for at in range(len(rows)):
         row = rows[at]
         right = goes_right(lane[row], last_left, missing_left)
+        # Writing to both sides and advancing one spares a branch that cannot be predicted.
         rows[unsigned(n_left)] = spare[unsigned(n_right)] = row
         n_right += right
         n_left += 1 - right
@@ -344,14 +409,19 @@ def partition(lane: Array, rows: Array, spare: Array, last_left: int, missing_le
 
 
 @inlined
-def _draft_leaf(data: Data, work: Work, search: Search, node: Node, row: int, first: int) -> int:
-    """Write a leaf's mean, or its shares in class order, from entry `first` on."""
-    columns, values = work.draft_columns, work.draft_values
+def _write_leaf(
+    data: TrainingSet, space: Workspace, search: Search, node: Node, row: int, first: int
+) -> int:
+    """Write a leaf's mean, or its shares in class order, from entry `first` on.
+
+    `row` is the node's first, on which its targets were centred. Returns the number of entries.
+    """
+    columns, values = space.leaf_columns, space.leaf_values
     if node.criterion == SQUARED_ERROR:
         columns[first], values[first] = 0, data.targets[row] + node.amount / node.weight
         return 1
     for channel in range(node.n_channels):
-        at, label = first + channel, work.class_of[channel]
+        at, label = first + channel, space.class_of[channel]
         while at > first and columns[at - 1] > label:
             columns[at], values[at] = columns[at - 1], values[at - 1]
             at -= 1
@@ -360,72 +430,91 @@ def _draft_leaf(data: Data, work: Work, search: Search, node: Node, row: int, fi
 
 
 @inlined
-def _breadth_first(work: Work, grown: FinishedTree, n_nodes: int) -> tuple[int, int, int]:
-    nodes = grown.nodes  # holds the queue of drafts ahead of the finished nodes
+def _breadth_first(space: Workspace, finished: FinishedTree, n_nodes: int) -> tuple[int, int, int]:
+    """Copy the linked nodes into `finished`. Returns the counts of nodes, leaves and entries."""
+    nodes = finished.nodes  # beyond `at`, it is the queue: indices of linked nodes that wait
     nodes[0], queued, n_leaves, n_entries = 0, 1, 0, 0
     for at in range(n_nodes):
-        draft = work.drafts[nodes[at]]
-        nodes[at] = draft[0]
-        if draft[0] > 0:
-            nodes[queued], nodes[queued + 1] = draft[1], draft[1] + 1
+        linked = space.linked_nodes[nodes[at]]
+        nodes[at] = linked[0]
+        if linked[0] > 0:
+            nodes[queued], nodes[queued + 1] = linked[1], linked[1] + 1
             queued += 2
-        elif draft[0] == 0:
-            grown.leaf_sizes[n_leaves] = draft[2]
+        elif linked[0] == 0:
+            finished.leaf_sizes[n_leaves] = linked[2]
             n_leaves += 1
-            for entry in range(draft[1], draft[1] + draft[2]):
-                grown.leaf_columns[n_entries] = work.draft_columns[entry]
-                grown.leaf_values[n_entries] = work.draft_values[entry]
+            for entry in range(linked[1], linked[1] + linked[2]):
+                finished.leaf_columns[n_entries] = space.leaf_columns[entry]
+                finished.leaf_values[n_entries] = space.leaf_values[entry]
                 n_entries += 1
     return n_nodes, n_leaves, n_entries
 
 
 @inlined
-def _push(stack: Array, top: int, entry: tuple[int, int, int, int, int]) -> int:
+def _push(stack: Array, top: int, fields: tuple[int, int, int, int, int]) -> int:
+    """Put a node's `fields` on the stack, and return the new top."""
     for field in range(5):
-        stack[top, field] = entry[field]
+        stack[top, field] = fields[field]
     return top + 1
 
 
 @kernel
 def grow_tree(
-    data: Data, rules: Rules, seed: int, work: Work, search: Search, grown: FinishedTree
+    data: TrainingSet,
+    rules: Rules,
+    seed: int,
+    space: Workspace,
+    search: Search,
+    finished: FinishedTree,
 ) -> tuple[int, int, int]:
-    """Grow on the rows that `work.tags` weights. Returns the counts of nodes, leaves, entries."""
+    """Grow one tree.
+
+    Args:
+        data: The binned table.
+        rules: When to stop, and how to score cuts.
+        seed: Of the features that each node draws.
+        space: Memory from `new_workspace`, with this tree's sample and order of features.
+        search: Memory from `new_search`.
+        finished: Takes the tree.
+
+    Returns:
+        How many nodes, rows of the leaf table and entries of that table `finished` holds.
+    """
     n_rows = 0
-    for row in range(len(work.tags)):
-        work.rows[unsigned(n_rows)] = row
-        n_rows += work.tags[row] & LOW_HALF > 0
-    for feature in range(len(grown.gains)):
-        grown.gains[feature] = 0.0
-    stack, regression = work.stack, rules.criterion == SQUARED_ERROR
+    for row in range(len(space.sample)):
+        space.rows[unsigned(n_rows)] = row
+        n_rows += space.sample[row] & LOW_HALF > 0
+    for feature in range(len(finished.gains)):
+        finished.gains[feature] = 0.0
+    stack, regression = space.stack, rules.criterion == SQUARED_ERROR
     n_nodes, n_entries = 1, 0
     top = _push(stack, signed(0), (0, 0, n_rows, 0, 0))
     while top:
         top -= 1
         at, start, stop = signed(stack[top, 0]), signed(stack[top, 1]), signed(stack[top, 2])
         depth, n_constant = signed(stack[top, 3]), signed(stack[top, 4])
-        rows, draft = work.rows[start:stop], work.drafts[at]
+        rows, linked = space.rows[start:stop], space.linked_nodes[at]
         if regression:
-            node, impurity = _sum_targets(data, work, rules, rows)
+            node, impurity = _sum_targets(data, space, rules, rows)
         else:
-            node, impurity = _count_classes(work, search, rules, rows)
+            node, impurity = _count_classes(space, search, rules, rows)
         if impurity > 0 and depth < rules.max_depth and len(rows) >= rules.min_split:
             node_seed = random_below(seed, at, 2**53)
             gain, feature, lane, last_left, side, n_constant = _find_split(
-                data, work, search, rules, node, impurity, rows, n_constant, node_seed
+                data, space, search, rules, node, impurity, rows, n_constant, node_seed
             )
             if lane >= 0:
-                middle = start + partition(data.codes[lane], rows, work.spare, last_left, side)
-                grown.gains[feature] += max(gain, 0.0)
-                draft[0], draft[1] = split_code(lane, last_left, side), n_nodes
+                middle = start + partition(data.codes[lane], rows, space.spare, last_left, side)
+                finished.gains[feature] += max(gain, 0.0)
+                linked[0], linked[1] = split_code(lane, last_left, side), n_nodes
                 top = _push(stack, top, (n_nodes + 1, middle, stop, depth + 1, n_constant))
                 top = _push(stack, top, (n_nodes, start, middle, depth + 1, n_constant))
                 n_nodes += 2
                 continue
         if node.n_channels == 1 and not regression:
-            draft[0] = -1 - work.class_of[0]
+            linked[0] = -1 - space.class_of[0]
         else:
-            draft[0], draft[1] = 0, n_entries
-            draft[2] = _draft_leaf(data, work, search, node, rows[0], n_entries)
-            n_entries += draft[2]
-    return _breadth_first(work, grown, n_nodes)
+            linked[0], linked[1] = 0, n_entries
+            linked[2] = _write_leaf(data, space, search, node, rows[0], n_entries)
+            n_entries += linked[2]
+    return _breadth_first(space, finished, n_nodes)

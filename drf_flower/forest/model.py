@@ -20,12 +20,14 @@ from drf_flower.tasks.task import Combiner, TreeScores
 
 Voting = Literal["soft", "sv", "wv"]
 
-# Divisible by 1 to 16, so that the shares of small leaves tie exactly.
+# What a share of 1 counts. It is divisible by 1 to 16, so the shares of small leaves tie exactly.
 _WHOLE_VOTE = 4 * 720_720
-_LEAVES_AT_ONCE = 2**23
+_VOTE_BITS = 42  # of the largest leaf value, so that the votes of MAX_TREES trees fit in an int64
+_LEAVES_AT_ONCE = 2**23  # 32 MiB in each block that `reached` yields
 
 
 def parse_voting(voting: object) -> Voting:
+    """The name of the `voting` rule in lower case, or a ValueError."""
     known: tuple[Voting, ...] = ("soft", "sv", "wv")
     for name in known:
         if name == str(voting).lower():
@@ -50,12 +52,22 @@ class Federation(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
 
 class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fields=True):
-    """Methods that take `values` want rows from table.encoding.encode."""
+    """A trained forest. Methods that take `values` want rows from table.encoding.encode.
+
+    Args:
+        schema: The columns that it reads, and its task.
+        trees: Its trees.
+        combiner: How their leaves become an output.
+        bias: For "softmax", each class's score before any tree.
+        temperature: For "softmax", probabilities follow bias + sum of leaves / temperature.
+        federation: How it was trained across sites, if it was.
+        grown_with: The settings of its trees, if known. They are a record, and shape no prediction.
+    """
 
     schema: Schema
     trees: Trees
     combiner: Combiner = "soft"
-    bias: tuple[float, ...] = ()  # softmax: probabilities follow bias + leaf sum / temperature
+    bias: tuple[float, ...] = ()
     temperature: float = 1.0
     federation: Federation | None = None
     grown_with: TreeSettings | None = None
@@ -92,7 +104,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         if self.has_shares:
             return _WHOLE_VOTE
         largest = float(np.abs(self.trees.leaves.values).max(initial=1e-200))
-        return math.ldexp(1, 42 - math.frexp(largest)[1])
+        return math.ldexp(1, _VOTE_BITS - math.frexp(largest)[1])
 
     @cached_property
     def _leaf_classes(self) -> Array:
@@ -119,7 +131,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         return predictions
 
     def leaf_votes(self, scale: float) -> LeafVotes:
-        """What each leaf adds to the totals under this combiner."""
+        """What each leaf adds to the totals under this combiner, where 1 counts as `scale`."""
         trees, width = self.trees, self.schema.width
         leaves, pure = trees.leaves, np.ones((1, width))
         if self.combiner in ("sv", "wv"):
@@ -148,13 +160,19 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         return values
 
     def totals(self, values: Array, n_jobs: int | None = 1, scale: float | None = None) -> Array:
-        """Summed votes. Those of parts of a forest add up, given the least of their scales."""
-        own = scale is None or scale == self.vote_scale
-        packed = self._packed if own else pack_trees(self.trees, self.leaf_votes(scale or 1))
+        """The summed votes for `values`, as rows × width integers, on `n_jobs` threads.
+
+        `scale` replaces `vote_scale`. The totals of a forest's parts add up to its own if all use
+        the least of their scales.
+        """
+        if scale is None or scale == self.vote_scale:
+            packed = self._packed
+        else:
+            packed = pack_trees(self.trees, self.leaf_votes(scale))
         return sum_votes(packed, self._checked(values), self.schema.width, n_jobs)
 
     def combine(self, totals: Array, n_trees: int, scale: float) -> Array:
-        """Class probabilities, or for regression one number a row."""
+        """Class probabilities, or one number a row, from `n_trees` trees' `totals` at `scale`."""
         if self.combiner == "mean":
             return np.asarray(totals[:, 0] / (scale * n_trees))
         if self.combiner == "softmax":
@@ -165,10 +183,14 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         return np.asarray(totals / np.einsum("rc->r", totals)[:, None])
 
     def outputs(self, values: Array, n_jobs: int | None = 1) -> Array:
+        """Class probabilities for `values`, or one number a row, on `n_jobs` threads."""
         return self.combine(self.totals(values, n_jobs), len(self.trees), self.vote_scale)
 
     def reached(self, values: Array, n_jobs: int | None = 1) -> Iterator[tuple[slice, Array]]:
-        """Blocks of rows, each with the node at which every tree puts them: trees × rows."""
+        """Blocks of `values`, each with the node at which every tree puts them: trees × rows.
+
+        Nodes are indices into `trees.nodes`. The walk uses `n_jobs` threads.
+        """
         step = max(128, _LEAVES_AT_ONCE // len(self.trees))
         for first in range(0, len(values), step):
             rows = slice(first, first + step)
@@ -181,6 +203,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         return task.score_trees(len(self.trees), reached, self._leaf_predictions(), targets)
 
     def feature_importances(self) -> Array:
+        """Each feature's share of the decrease in impurity, averaged over trees."""
         shares = self.trees.importances
         totals = np.bincount(shares.columns, shares.values, len(self.schema.columns))
         return np.asarray(totals / (totals.sum() or 1.0))

@@ -1,7 +1,18 @@
-"""Prediction's kernels: trees packed for speed, and rows walked through them a tile at a time.
+"""The predictor: trees packed for speed, and rows walked through them a tile at a time.
 
-Values and thresholds are compared as 32-bit keys that keep their order exactly. A key is a value
-rounded up to single precision, or, for a feature with finer thresholds, its rank among them.
+Walking one row down one tree is slow, because each load waits for the last and each branch is a
+guess. So a *tile* of rows moves down a tree together, one level at a time, and a step has no
+branch: next = node.child + (row's key > node.key). A leaf points to itself, so a row that has
+arrived stays put. Every few steps, the rows that have arrived are dropped from the tile.
+
+Values and thresholds are compared as 32-bit *keys* that keep their order exactly. A key is a value
+rounded up to single precision, read as an integer. That is exact for thresholds that are themselves
+single precision. For a feature with finer thresholds, a key is the value's rank among them.
+
+A missing value has the highest key, and so goes right. For splits that send it left, a tile with
+missing values holds each key twice, and in the second copy a missing value has the lowest key.
+
+Leaves vote with integers, so totals do not depend on the order of trees, threads or ranks.
 """
 
 from typing import Any, NamedTuple
@@ -15,31 +26,40 @@ from drf_flower.threads import in_threads
 
 _MISSING_KEY = 0x7F800001  # just above infinity's
 _LEAF_KEY = _MISSING_KEY  # no key is above it, so a row stays in its leaf
-_TILE_CELLS = 2**15
-_STEPS_AT_ONCE = 3
+_TILE_CELLS = 2**15  # 128 KiB of keys, which stay in the cache while every tree reads them
+_FEWEST_TILE_ROWS = 128  # enough to repay loading a tree, however wide the table
+_MOST_TILE_ROWS = 2048  # the walk keeps 16 bytes a row, and these fill the first cache
+_STEPS_AT_ONCE = 3  # between drops, which cost about a step; the first drop waits twice as long
 _NODE = np.dtype([("child", "u4"), ("feature", "u4"), ("key", "i4"), ("entry", "u4")])
 _single: Any = np.float32
 _int32: Any = np.int32
 
 
 class PackedTrees(NamedTuple):
-    """A split has its left child, 2 × feature + missing_left, and its threshold's key.
+    """A forest as the walk reads it. `nodes` has one record of 16 bytes for each node:
 
-    A leaf is its own child. It votes with the key - _LEAF_KEY entries from `entry` on.
+    field    in a split                         in a leaf
+    child    its left child, within the tree    itself
+    feature  2 × feature + missing_left         0
+    key      its threshold's key                _LEAF_KEY + the number of entries in its vote
+    entry    unused                             where its vote starts in `columns` and `amounts`
     """
 
     nodes: Array
-    tree_start: Array
+    tree_start: Array  # each tree's first node, and last the number of nodes
     ranked: Array  # for each feature with fine thresholds: its index, first cut and last cut + 1
-    thresholds: Array
-    columns: Array
+    thresholds: Array  # by cut
+    columns: Array  # as in LeafVotes
     amounts: Array
 
 
 class LeafVotes(NamedTuple):
-    """What leaves add to the totals, as integers."""
+    """What leaves add to the totals. An entry of a vote adds one integer to one column.
 
-    leaf_sizes: Array
+    The entries of the leaf table's rows come first, and then those for leaves of a single class.
+    """
+
+    leaf_sizes: Array  # the entries of each row of the leaf table
     columns: Array
     amounts: Array
     first_pure: Array  # by tree: the entry of a leaf of class 0 alone; other classes follow it
@@ -47,6 +67,7 @@ class LeafVotes(NamedTuple):
 
 @inlined
 def _key(value: float) -> Any:
+    """An int32 that orders as `value` does after rounding up to single precision."""
     single = _single(value)
     bits = single.view(_int32)
     key = _int32((-(bits & 0x7FFFFFFF) if bits < 0 else bits) + (single < value))
@@ -61,6 +82,7 @@ def _pack_nodes(
     leaf_votes: LeafVotes,
     nodes: Array,
 ) -> None:
+    """Fill `nodes` from Trees' codes. A cut's rank is -1 unless its feature is keyed by rank."""
     features, thresholds, ranks = cuts
     at, n_leaves, entry = 0, 0, 0
     for tree in range(len(sizes)):
@@ -84,6 +106,7 @@ def _pack_nodes(
 
 
 def pack_trees(trees: Trees, leaf_votes: LeafVotes) -> PackedTrees:
+    """Checked `trees` and their `leaf_votes`, in the form that the walk reads."""
     features, thresholds = trees.cut_features, trees.cut_thresholds
     with np.errstate(over="ignore"):
         fine = np.unique(features[thresholds.astype(np.float32) != thresholds])
@@ -119,7 +142,7 @@ def _fill_keys(
         source = cells[first * row_stride :]
         for at in range(n_keys):
             keys[at] = _key(source[at])
-    else:
+    else:  # key each column in the spare half of `keys`, where the loop vectorizes, then spread it
         for column in range(n_columns):
             source = cells[first + column * column_stride :]
             for row in range(n_rows):
@@ -135,7 +158,7 @@ def _fill_keys(
         source, ranks = cells[first * row_stride + feature * column_stride :], keys[n_keys:]
         for row in range(n_rows):
             ranks[row] = 0
-        size = stop - start + 1
+        size = stop - start + 1  # a binary search of all rows in step
         while size > 1:
             half = size >> 1
             cuts = packed.thresholds[start + half - 1 :]
@@ -169,6 +192,11 @@ def _walk_tile(
     totals: Array,
     reached: Array,
 ) -> None:
+    """Walk a tile, which starts at row `first`, down every tree.
+
+    It records each row's leaves in `reached` or, if that is empty, adds their votes to `totals`.
+    """
+    # With single keys, the shift drops missing_left from a node's feature.
     shift, row_keys = unsigned(not doubled), n_columns << doubled
     places, offsets, rows, leaves = scratch[0], scratch[1], scratch[2], scratch[3]
     for tree in range(len(packed.tree_start) - 1):
@@ -176,6 +204,7 @@ def _walk_tile(
         for row in range(n_rows):
             places[row], offsets[row], rows[row] = 0, row * row_keys, row
         n_active, n_steps = n_rows, 2 * _STEPS_AT_ONCE
+        # For each row still on its way: its node, where its keys start, and its place in the tile.
         while n_active:
             # One level at a time for all rows still on their way: no load waits for the last.
             for _ in range(n_steps):
@@ -185,31 +214,35 @@ def _walk_tile(
                     places[at] = node.child + (key > node.key)
             for at in range(n_active):
                 leaves[rows[at]] = places[at]
-                offsets[at] = nodes[places[at]].key < _LEAF_KEY
-            n_left = 0
+                offsets[at] = nodes[places[at]].key < _LEAF_KEY  # borrowed: does the row go on?
+            n_walking = 0
             for at in range(n_active):
-                row, goes_on, to = rows[at], offsets[at], unsigned(n_left)
+                row, goes_on, to = rows[at], offsets[at], unsigned(n_walking)
                 places[to], offsets[to], rows[to] = places[at], row * row_keys, row
-                n_left += goes_on
-            n_active, n_steps = n_left, _STEPS_AT_ONCE
+                n_walking += goes_on
+            n_active, n_steps = n_walking, _STEPS_AT_ONCE
         if len(reached):
             for row in range(n_rows):
                 reached[tree, first + row] = packed.tree_start[tree] + leaves[row]
             continue
         for row in range(n_rows):
-            leaf, own = nodes[leaves[row]], totals[unsigned(first + row)]
+            leaf, row_totals = nodes[leaves[row]], totals[unsigned(first + row)]
             if leaf.key == _LEAF_KEY + 1:
-                own[unsigned(packed.columns[leaf.entry])] += packed.amounts[leaf.entry]
+                row_totals[unsigned(packed.columns[leaf.entry])] += packed.amounts[leaf.entry]
                 continue
             for entry in range(signed(leaf.entry), signed(leaf.entry) + leaf.key - _LEAF_KEY):
-                own[unsigned(packed.columns[unsigned(entry)])] += packed.amounts[unsigned(entry)]
+                row_totals[unsigned(packed.columns[unsigned(entry)])] += packed.amounts[
+                    unsigned(entry)
+                ]
 
 
 def _walk(
     packed: PackedTrees, values: Array, totals: Array, reached: Array, n_jobs: int | None
 ) -> None:
     matrix, n_columns = flat(values), values.shape[1]
-    tile = min(max(_TILE_CELLS // n_columns, 128), 2048, max(len(values), 1))
+    tile = min(
+        max(_TILE_CELLS // n_columns, _FEWEST_TILE_ROWS), _MOST_TILE_ROWS, max(len(values), 1)
+    )
 
     def work(start: int, stop: int) -> None:
         keys, scratch = np.empty(2 * tile * n_columns, np.int32), np.empty((4, tile), np.uint32)
@@ -222,12 +255,14 @@ def _walk(
 
 
 def sum_votes(packed: PackedTrees, values: Array, width: int, n_jobs: int | None) -> Array:
+    """Rows × `width` totals of `packed`'s votes for the encoded `values`, on `n_jobs` threads."""
     totals = np.zeros((len(values), width), np.int64)
     _walk(packed, values, totals, np.empty((0, 0), np.uint32), n_jobs)
     return totals
 
 
 def find_leaves(packed: PackedTrees, values: Array, n_jobs: int | None) -> Array:
+    """Trees × rows: the nodes of `packed` that the encoded `values` reach, on `n_jobs` threads."""
     reached = np.empty((len(packed.tree_start) - 1, len(values)), np.uint32)
     _walk(packed, values, np.empty((0, 0), np.int64), reached, n_jobs)
     return reached

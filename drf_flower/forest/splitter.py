@@ -1,8 +1,29 @@
-"""The split search: the best cut of one lane in one node. Local and joint growth both use it.
+"""The splitter: the best cut of one lane in one node. Local and joint growth both use it.
 
-The search reads items sorted by bin. An item is a row, or a cell of a histogram, packed into 64
-bits: bin, channel (a class, numbered within the node) and weight. A mass packs a weight and a count
-of distinct rows, so that one addition sums both.
+A lane is one feature's bin codes, a byte for each row (see binning.py). The caller lists the node's
+*items* in the order of their bins. An item is a single row, or a histogram's cell, which stands for
+all rows of one bin and class. The splitter moves the items from the right side to the left one by
+one, updates the impurity as it goes, and scores a cut wherever the bin changes. Missing values have
+the highest code, so that scan sends them right. If there are any, a second scan starts with them.
+
+An item is one int64, so that the scan reads one array:
+
+    bits 48 to 55   the bin
+    bits 32 to 47   the channel: its class, numbered among those in the node; 0 for regression
+    bits  0 to 31   the weight: how often the bootstrap drew its rows, or their scaled weight
+
+For regression an item also has an *amount*, its weighted sum of targets.
+
+A cut's *gain* is the node's weight × impurity, less the same for its two children. With w for a
+side's weight, c for its weight in each class and a for its amount, the best cut has the highest
+sum over both sides of
+
+    Gini            sum(c²) / w
+    entropy         sum(c log c) - w log w
+    squared error   a² / w
+
+Each of these sums changes by one term when an item moves, so a step costs the same for any number
+of classes.
 """
 
 import functools
@@ -13,27 +34,27 @@ import numpy as np
 
 from drf_flower.compiled import Array, inlined, signed, unsigned
 
-LANE_SIZE = 256
+LANE_SIZE = 256  # the codes that a byte can hold
 MISSING = 255
 LAST_BIN = 254  # cutting after it separates the missing from the rest
 BIN_SHIFT = 48
-LOW_HALF = 2**32 - 1
+LOW_HALF = 2**32 - 1  # masks the lower of two numbers that share an int64
 
 GINI, ENTROPY, SQUARED_ERROR = range(3)
 CRITERIA = {"gini": GINI, "entropy": ENTROPY, "log_loss": ENTROPY, "squared_error": SQUARED_ERROR}
 _TWO_CLASSES = 3  # Gini on two classes is squared error on 0 and 1, which needs no class table
-_TABULATED = 2**16
+_TABULATED = 2**16  # x log x is looked up below this, which covers all but the largest nodes
 
 
 class Search(NamedTuple):
-    """One thread's memory for the search."""
+    """One thread's memory for the split search. The caller fills the first four arrays."""
 
-    items: Array
+    items: Array  # in the order of their bins
     amounts: Array  # regression: each item's weighted target
     rows_through: Array  # distinct rows in the items up to and including this one
     totals: Array  # the node's weight in each channel
-    left: Array
-    x_log_x: Array
+    left: Array  # the same, of the items that have moved left
+    x_log_x: Array  # by x
 
 
 @functools.cache
@@ -43,6 +64,7 @@ def _x_log_x_table() -> Array:
 
 
 def new_search(most_items: int, n_channels: int) -> Search:
+    """Memory to search up to `most_items` items, of up to `n_channels` channels."""
     room = 2 * most_items + 1  # the second half takes the items again, after the missing ones
     return Search(
         np.empty(room, np.int64),
@@ -58,9 +80,9 @@ class Node(NamedTuple):
     """What the search knows of a node, beside Search.totals."""
 
     criterion: int
-    min_leaf: int
+    min_leaf: int  # the fewest distinct rows that a child may have
     n_channels: int
-    n_rows: int
+    n_rows: int  # distinct rows, whatever their weight
     weight: int
     amount: float  # regression: the weighted sum of targets
     purity: float  # from purity_of
@@ -68,12 +90,17 @@ class Node(NamedTuple):
 
 @inlined
 def goes_right(code: int, last_left: int, missing_left: int) -> int:
+    """Whether bin `code` is right of a cut after `last_left`. `missing_left` is 0 or 1."""
     return (code > last_left) & ((code != MISSING) | (missing_left == 0))
 
 
 @inlined
 def split_code(lane: int, last_left: int, missing_left: int) -> int:
-    """A split as Trees.nodes holds it, with every edge of the bins as a cut."""
+    """The code in Trees.nodes for a cut of `lane` after bin `last_left`.
+
+    It numbers cuts by their place in Bins.edges, which `trees.on_edges` turns into thresholds.
+    `missing_left` is 1 if missing values go left.
+    """
     return 1 + 2 * (lane * LANE_SIZE + last_left) + missing_left
 
 
@@ -84,11 +111,16 @@ def _x_log_x(table: Array, x: int) -> float:
 
 @inlined
 def _bits(value: float) -> Any:
+    """A float's bits as an integer, which is negative if the float is."""
     return np.float64(value).view(np.int64)
 
 
 @inlined
 def purity_of(search: Search, criterion: int, n_channels: int) -> float:
+    """The sum of c², or for the entropy `criterion` of c log c, over `search.totals`.
+
+    Only the first `n_channels` totals count.
+    """
     purity = 0.0
     for channel in range(n_channels):
         total = search.totals[channel]
@@ -100,14 +132,19 @@ def purity_of(search: Search, criterion: int, n_channels: int) -> float:
 def _scan(
     search: Search, node: Node, scoring: int, start: int, stop: int, best: float
 ) -> tuple[float, int, int]:
-    """The best gain above `best`, the last item left of that cut or -1, and the weight there."""
+    """Score every cut of the items from `start` to `stop`, by a criterion or by _TWO_CLASSES.
+
+    Returns the best gain above `best`, the last item left of that cut (-1 if no cut is better),
+    and the weight on its left.
+    """
     items, totals, left, table = search.items, search.totals, search.left, search.x_log_x
     if scoring < SQUARED_ERROR:
         for channel in range(node.n_channels):
             left[channel] = 0
     weight = float(node.weight)
     amount = float(totals[1]) if scoring == _TWO_CLASSES else node.amount
-    # A gain is (score - offset) * factor, and the loop compares scores without dividing.
+    # A cut's gain is (score / divisor - offset) * factor. Dividing is slow, so the loop tests
+    # score > to_beat * divisor, and divides only when a cut wins.
     offset, factor = 0.0, (2.0 if scoring == _TWO_CLASSES else 1.0) / weight
     if scoring == GINI:
         offset, factor = node.purity / weight, 1.0
@@ -116,38 +153,38 @@ def _scan(
     to_beat = best / factor + offset
     rows_before = search.rows_through[start - 1] if start else 0
     best_item, best_weight = -1, 0
-    left_weight, left_second, left_squares, right_squares = 0, 0, 0, signed(node.purity)
+    left_weight, left_in_second, left_squares, right_squares = 0, 0, 0, signed(node.purity)
     left_amount, entropies = 0.0, node.purity
     for at in range(start, stop - 1):
         item = items[unsigned(at)]
-        step, channel = item & LOW_HALF, unsigned((item >> 32) & 0xFFFF)
-        left_weight += step
+        item_weight, channel = item & LOW_HALF, unsigned((item >> 32) & 0xFFFF)
+        left_weight += item_weight
         on_left = float(left_weight)
         on_right = weight - on_left
         divisor = on_left * on_right
         if scoring == GINI:
             before = left[channel]
-            left[channel] = before + step
-            left_squares += step * (2 * before + step)
-            right_squares -= step * (2 * (totals[channel] - before) - step)
+            left[channel] = before + item_weight
+            left_squares += item_weight * (2 * before + item_weight)
+            right_squares -= item_weight * (2 * (totals[channel] - before) - item_weight)
             score = left_squares * on_right + right_squares * on_left
         elif scoring == ENTROPY:
             before, rest = left[channel], totals[channel] - left[channel]
-            left[channel] = before + step
-            entropies += (_x_log_x(table, before + step) - _x_log_x(table, before)) + (
-                _x_log_x(table, rest - step) - _x_log_x(table, rest)
+            left[channel] = before + item_weight
+            entropies += (_x_log_x(table, before + item_weight) - _x_log_x(table, before)) + (
+                _x_log_x(table, rest - item_weight) - _x_log_x(table, rest)
             )
             sides = _x_log_x(table, left_weight) + _x_log_x(table, node.weight - left_weight)
             score, divisor = entropies - sides, 1.0
         else:
             if scoring == _TWO_CLASSES:
-                left_second += step * signed(channel)
-                left_amount = float(left_second)
+                left_in_second += item_weight * signed(channel)
+                left_amount = float(left_in_second)
             else:
                 left_amount += search.amounts[unsigned(at)]
             score = (left_amount * weight - amount * on_left) ** 2
-        # A cut must beat the best, and a higher bin must follow. Both tests are in one sign bit,
-        # because a branch on the second alone would mispredict.
+        # This is `score > to_beat * divisor and rise > 0`: the AND of two numbers is negative only
+        # if both are. A branch of its own for `rise` would often be mispredicted.
         rise = (items[unsigned(at + 1)] >> BIN_SHIFT) - (item >> BIN_SHIFT)
         if _bits(to_beat * divisor - score) & -rise < 0:
             n_left = search.rows_through[at] - rows_before
@@ -158,7 +195,7 @@ def _scan(
 
 @inlined
 def count_present(items: Array, n_items: int) -> int:
-    """How many items come before the missing ones."""
+    """How many of the first `n_items` sorted `items` come before the missing ones."""
     while n_items and items[n_items - 1] >> BIN_SHIFT == MISSING:
         n_items -= 1
     return n_items
@@ -166,15 +203,23 @@ def count_present(items: Array, n_items: int) -> int:
 
 @inlined
 def best_cut(search: Search, node: Node, n_items: int, best: float) -> tuple[float, int, int, int]:
-    """The best cut of the items if it gains more than `best`.
+    """The best cut of a node's items, if it beats the best so far.
 
-    Returns its gain, the occupied bins on its left and right (-1 if no cut is better), and whether
-    missing values go left. Where the node has none, they go with the heavier side.
+    Args:
+        search: Holds the items, and the node's totals.
+        node: The node that they belong to.
+        n_items: How many there are.
+        best: The gain to beat.
+
+    Returns:
+        The cut's gain, the occupied bins on its left and right (-1 if no cut is better), and
+        whether missing values go left. Where the node has none, they go with the heavier side.
     """
     items = search.items
     n_present = count_present(items, n_items)
     below, above, missing_left = -1, -1, 0
     for second_pass in range(2 if n_present < n_items else 1):
+        # The second pass starts at the missing items, with a copy of the others behind them.
         start = n_present * second_pass
         for at in range(start):
             items[n_items + at], search.amounts[n_items + at] = items[at], search.amounts[at]
@@ -197,13 +242,26 @@ def best_cut(search: Search, node: Node, n_items: int, best: float) -> tuple[flo
 
 @inlined
 def midway(below: int, above: int, coin: int) -> int:
-    """The last bin that goes left, halfway through the empty bins between two occupied ones."""
+    """The last bin that goes left, halfway between the occupied bins `below` and `above`.
+
+    Exact trees cut halfway between two values, and binned ones lose accuracy unless they do the
+    like. `coin`, 0 or 1, settles which side gets an odd bin.
+    """
     return LAST_BIN if above == MISSING else (below + above - 1 + coin) // 2
 
 
 @inlined
-def add_cell(search: Search, n_items: int, n_rows: int, code: int, channel: int, mass: int) -> int:
-    """Append a histogram's cell as an item unless it is empty; n_rows counts it already."""
-    search.items[unsigned(n_items)] = code << BIN_SHIFT | channel << 32 | mass >> 32
+def add_cell(search: Search, n_items: int, n_rows: int, code: int, channel: int, cell: int) -> int:
+    """Append a histogram's cell as an item, unless it is empty. Returns the new number of items.
+
+    Args:
+        search: Takes the item.
+        n_items: How many it holds so far.
+        n_rows: The distinct rows in those items and this cell together.
+        code: The cell's bin.
+        channel: The cell's channel.
+        cell: Its weight << 32. The low half is ignored.
+    """
+    search.items[unsigned(n_items)] = code << BIN_SHIFT | channel << 32 | cell >> 32
     search.rows_through[unsigned(n_items)] = n_rows
-    return n_items + (mass != 0)
+    return n_items + (cell != 0)

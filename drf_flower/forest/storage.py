@@ -24,6 +24,7 @@ def _checksum(packet: Packet) -> int:
 
 
 def file_bytes(packet: Packet) -> bytes:
+    """The contents of a model file that holds `packet`."""
     tensors = {str(at): array for at, array in enumerate(packet.arrays)}
     tensors["header"] = np.frombuffer(packet.header, np.uint8)
     tensors[FORMAT] = np.array([VERSION, _checksum(packet)], np.uint32)
@@ -31,10 +32,12 @@ def file_bytes(packet: Packet) -> bytes:
 
 
 def save_forest(forest: Forest, path: str | os.PathLike[str]) -> None:
+    """Write `forest` to `path`, whole or not at all."""
     write_atomically(path, file_bytes(pack(forest)))
 
 
 def load_forest(path: str | os.PathLike[str]) -> Forest:
+    """The checked forest in the file at `path`. A damaged or newer file is a ValueError."""
     data = Path(path).read_bytes()
     try:
         tensors = safetensors.numpy.load(data)

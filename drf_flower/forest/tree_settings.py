@@ -27,6 +27,13 @@ def _check_size(name: str, value: Any, least: int, most_share: int = 1) -> None:
         )
 
 
+def _plain(value: Any) -> Any:
+    """`value` with Python's own numbers and strings in place of NumPy's."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _rows(size: float, n_rows: int) -> int:
     return size if isinstance(size, int) else math.ceil(size * n_rows)
 
@@ -66,7 +73,17 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
     def _from_parameters(cls, parameters: dict[str, Any]) -> Self:
         if isinstance(parameters.get("class_weight"), dict):
             parameters["class_weight"] = tuple(parameters["class_weight"].items())
-        return cls(**msgspec.to_builtins(parameters, enc_hook=lambda value: value.item()))
+        return cls(**{name: _plain(value) for name, value in parameters.items()})
+
+    def storable(self) -> Self | None:
+        """These settings as a model file gives them back, or None if it cannot hold them.
+
+        They are only a record, so an odd one must not make a model that cannot be opened.
+        """
+        try:
+            return msgspec.json.decode(msgspec.json.encode(self), type=type(self))
+        except (TypeError, msgspec.ValidationError):
+            return None
 
     def parameters(self) -> dict[str, Any]:
         """The settings as an estimator takes them."""
@@ -130,10 +147,10 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
             return np.asarray(totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1))
         weights = np.ones(len(classes))
         if isinstance(self.class_weight, tuple):
-            found = positions(classes, [label for label, _ in self.class_weight])
-            for at, (label, weight) in zip(found, self.class_weight, strict=True):
+            indices = positions(classes, [label for label, _ in self.class_weight])
+            for at, (label, weight) in zip(indices, self.class_weight, strict=True):
                 if at >= 0:
                     weights[at] = weight
-                elif (found >= 0).sum() < len(classes):
+                elif (indices >= 0).sum() < len(classes):
                     raise ValueError(f"class_weight names {label!r}, which is not a class")
         return weights

@@ -1,4 +1,22 @@
-"""Trees as flat arrays: the one form for memory, the wire and the model file."""
+"""Trees as flat arrays: the one form for memory, the wire and the model file.
+
+All trees' nodes lie end to end in one array, one integer *code* each. A tree's nodes are in
+breadth-first order, so its split number k has the children 2k + 1 and 2k + 2, and no link is
+stored. A code is one of:
+
+- 1 + 2 × cut + (1 if missing values go left): a split, with values <= threshold on the left;
+- 0: a leaf that has the next row of the table `leaves`;
+- -1 - c: a leaf of class c alone, which is most leaves of a full tree, and needs no row.
+
+A *cut* is a feature and a threshold. Binned trees use the same few cuts over and over, so each is
+stored once. For example, the codes [1, -1, 4, 0, -2] are the tree
+
+    cut 0, missing right
+    ├─ class 0
+    └─ cut 1, missing left
+       ├─ row 0 of `leaves`
+       └─ class 1
+"""
 
 from collections.abc import Sequence
 from typing import Self
@@ -34,30 +52,23 @@ def _count_table_leaves(tree_sizes: Array, nodes: Array) -> int:
 
 
 class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
-    """Any number of binary trees.
+    """Any number of binary trees. Those from outside must pass `check` before any other use."""
 
-    A tree's nodes are in breadth-first order, so its split number k has the children 2k + 1 and
-    2k + 2, and no link is stored. A node's code is one of:
-
-    - 1 + 2 × cut + (1 if missing values go left): a split, with values <= threshold on the left;
-    - 0: a leaf that has the next row of `leaves`;
-    - -1 - c: a leaf of class c alone.
-    """
-
-    sizes: Ints
+    sizes: Ints  # each tree's number of nodes
     nodes: Ints
     cut_features: Ints  # cuts are distinct, sorted by feature and threshold, and all in use
     cut_thresholds: Floats
-    leaves: SparseRows
+    leaves: SparseRows  # class shares, log scores or a value
     importances: SparseRows  # by tree and feature
     vote_weights: SparseRows  # by tree and class, for weighted voting
-    sites: tuple[str, ...]
+    sites: tuple[str, ...]  # by tree: who grew it
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     @classmethod
     def none(cls) -> Self:
+        """No trees at all."""
         ints, rows = np.empty(0, np.int32), SparseRows.empty(0)
         return cls(ints, ints, ints, np.empty(0), rows, rows, rows, ())
 
@@ -72,7 +83,17 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         importances: SparseRows | None = None,
         site: str = "",
     ) -> Self:
-        """From nodes whose cuts are in any order, repeated or unused."""
+        """Trees from nodes whose cuts may be in any order, repeated or unused.
+
+        Args:
+            sizes: Each tree's number of nodes.
+            nodes: Their codes.
+            features: Each cut's feature.
+            thresholds: Each cut's threshold.
+            leaves: A row for each node of code 0.
+            importances: Trees × features, on any scale.
+            site: Who grew the trees.
+        """
         nodes, features, thresholds = _tidy_cuts(nodes, features, thresholds)
         nothing = SparseRows.empty(len(sizes))
         return cls(
@@ -88,6 +109,7 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
+        """The trees of all `parts`, in order."""
         offsets = starts_of(np.array([len(part.cut_features) for part in parts])).tolist()
         nodes = [
             part.nodes + (part.nodes > 0) * np.int32(2 * offset)
@@ -107,6 +129,7 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         )
 
     def take(self, indices: Sequence[int] | Array) -> Self:
+        """The trees at `indices`, in that order."""
         chosen = np.asarray(indices, dtype=np.intp)
         trees = np.split(self.nodes, starts_of(self.sizes)[1:-1])
         n_rows = np.array([np.count_nonzero(tree == 0) for tree in trees])
@@ -138,7 +161,13 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         return replace(self, vote_weights=SparseRows.of(weights.astype(np.float32)))
 
     def check(self, n_features: int, width: int, shares: bool) -> None:
-        """Raise ValueError unless kernels can safely run on these trees."""
+        """Raise ValueError unless kernels can safely run on these trees.
+
+        Args:
+            n_features: The columns of the rows that they will see.
+            width: How many numbers a leaf holds.
+            shares: Whether leaves must be class shares. Otherwise each needs a row of `leaves`.
+        """
         n_trees, features, thresholds = len(self), self.cut_features, self.cut_thresholds
         require(1 <= n_trees <= MAX_TREES, f"there must be 1 to {MAX_TREES:,} trees")
         refuse_past(MAX_TREES_TIMES_CLASSES, n_trees * width, "trees × classes")
@@ -179,13 +208,16 @@ def breadth_first(children: Array, n_trees: int) -> tuple[Array, Array]:
 
 
 def _used_cuts(nodes: Array, n_cuts: int) -> Array:
-    # Leaves' negative codes index a tail, which spares masking them out.
+    """The cuts that any of `nodes` splits on."""
+    # Leaves' negative codes land in spare room at the end, which is faster than masking them out.
     seen = np.zeros(1 + 2 * n_cuts + MAX_CLASSES, bool)
     seen[nodes] = True
+    # A cut has two codes. Read as one uint16, their flags are nonzero if either is set.
     return np.flatnonzero(seen[1 : 1 + 2 * n_cuts].view(np.uint16))
 
 
 def _renumber(nodes: Array, n_cuts: int, old: Array, new: Array) -> Array:
+    """`nodes`, with each of the `old` cuts replaced by the `new` one beside it."""
     codes = np.zeros(1 + 2 * n_cuts + MAX_CLASSES, np.int32)
     codes[-MAX_CLASSES:] = np.arange(-MAX_CLASSES, 0)
     codes[1 + 2 * old], codes[2 + 2 * old] = 1 + 2 * new, 2 + 2 * new
@@ -193,6 +225,7 @@ def _renumber(nodes: Array, n_cuts: int, old: Array, new: Array) -> Array:
 
 
 def _tidy_cuts(nodes: Array, features: Array, thresholds: Array) -> tuple[Array, Array, Array]:
+    """The nodes, features and thresholds, with cuts that are sorted, distinct and all in use."""
     used = _used_cuts(nodes, len(features))
     # Complex numbers sort by real, then imaginary part, and a stable sort is quick on sorted runs.
     keys = features[used].astype(np.complex128)
@@ -204,6 +237,15 @@ def _tidy_cuts(nodes: Array, features: Array, thresholds: Array) -> tuple[Array,
 def on_edges(
     bins: Bins, sizes: Array, nodes: Array, leaves: SparseRows, gains: SparseRows, site: str = ""
 ) -> Trees:
-    """Trees from nodes made by split_code. They keep only the edges that they use."""
+    """Trees from nodes made by `split_code`. They keep only the edges that they use.
+
+    Args:
+        bins: Those that the trees were grown on.
+        sizes: Each tree's number of nodes.
+        nodes: Their codes.
+        leaves: A row for each node of code 0.
+        gains: Trees × features: the decrease in impurity.
+        site: Who grew the trees.
+    """
     features = np.repeat(bins.lane_features.astype(np.int32), LANE_SIZE)
     return Trees.of(sizes, nodes, features, bins.edges.ravel(), leaves, gains, site)

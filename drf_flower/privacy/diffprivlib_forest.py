@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from drf_flower.compiled import Array
-from drf_flower.forest.sparse import SparseRows
-from drf_flower.forest.trees import Trees, breadth_first
+from drf_flower.forest.conversion import convert_tree
+from drf_flower.forest.trees import Trees
 from drf_flower.privacy.budget import Cost
 from drf_flower.privacy.local_forest import Account
 from drf_flower.privacy.releases import PublicRows, check_size, secret_parts
@@ -39,15 +39,11 @@ def require_diffprivlib() -> Any:
     return diffprivlib
 
 
-def _convert(tree: Any, highs: Array) -> Trees:
-    children = np.column_stack([tree.children_left, tree.children_right])
-    order, sizes = breadth_first(children, 1)
-    is_split = children[order, 0] >= 0
-    features, thresholds = tree.feature[order[is_split]], tree.threshold[order[is_split]]
-    # Missing values go left, where the lower bound that stood in for them went.
-    nodes = np.where(is_split, 2 * np.cumsum(is_split), -1 - tree.value[order, 0].argmax(axis=1))
-    clipped = np.where(thresholds < highs[features], thresholds, np.inf)
-    return Trees.of(sizes, nodes, features, clipped, SparseRows.empty(0))
+def _convert(tree: Any, highs: Array, n_classes: int) -> Trees:
+    """It was fitted on values clipped to their bounds, with the lower bound for missing ones."""
+    features = np.maximum(tree.feature, 0)  # a leaf's is negative
+    thresholds = np.where(tree.threshold < highs[features], tree.threshold, np.inf)
+    return convert_tree(tree, thresholds, np.ones(len(features), bool), np.arange(n_classes))
 
 
 def grow_with_diffprivlib(
@@ -72,6 +68,6 @@ def grow_with_diffprivlib(
         )
         # Its input check would refuse a part with no rows, and so reveal it.
         tree.fit(values[parts == part], sample.labels[parts == part], check_input=False)
-        trees.append(_convert(tree.tree_, highs))
+        trees.append(_convert(tree.tree_, highs, schema.width))
     unscored = np.zeros(n_trees)
     return Trees.join(trees), TreeScores(unscored, unscored, np.ones((n_trees, schema.width)))
