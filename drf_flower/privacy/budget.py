@@ -17,7 +17,7 @@ Amount = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class Privacy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """(ε, δ)-differential privacy for one row added or removed."""
+    """(`epsilon`, `delta`)-differential privacy for one row added or removed."""
 
     epsilon: float
     delta: float = DEFAULT_DELTA
@@ -30,7 +30,7 @@ class Privacy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, epsilon: Any, delta: Any = None) -> Self:
-        """From a user's arguments."""
+        """From a user's `epsilon` and `delta`, which are checked. No delta means the default."""
         require_opendp()
         pair = epsilon, DEFAULT_DELTA if delta is None else delta
         if any(isinstance(value, bool) or not isinstance(value, Real) for value in pair):
@@ -42,20 +42,28 @@ class Privacy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def rho(self) -> float:
+        """The most zCDP that keeps this guarantee."""
         return rho_for(self.epsilon, self.delta)
 
     def covers(self, cost: "Cost") -> bool:
+        """Whether releases of this total `cost` keep the guarantee, by pure ε or by zCDP."""
         return (cost.epsilon is not None and cost.epsilon <= self.epsilon) or cost.rho <= self.rho
 
 
 class Cost(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Privacy loss as zCDP, and also as pure ε while no release in it was Gaussian."""
+    """The privacy loss of some releases. Costs add up.
+
+    Args:
+        rho: The loss as zCDP.
+        epsilon: The loss as pure ε, or None once a release was Gaussian.
+    """
 
     rho: Amount
     epsilon: Amount | None = None
 
     @classmethod
     def pure(cls, epsilon: float) -> Self:
+        """The cost of one release that is `epsilon`-DP."""
         return cls(epsilon**2 / 2, epsilon)
 
     def __add__(self, other: "Cost") -> "Cost":
@@ -73,7 +81,13 @@ class _LedgerFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Ledger:
-    """What one site has spent over all runs. Without a budget it only keeps the record."""
+    """What one site has spent over all runs. docs/privacy.md gives the file's format.
+
+    Args:
+        path: The JSON file, which several sites and processes may share.
+        site: The name under which this site's runs are kept.
+        budget: The limit on their total. Without one, the ledger only keeps the record.
+    """
 
     def __init__(self, path: Path, site: str, budget: Privacy | None) -> None:
         self.path, self.site, self.budget = path, site, budget
@@ -87,16 +101,19 @@ class Ledger:
             raise ValueError(f"{self.path} is damaged, or from a newer release: {error}") from None
 
     def spent(self) -> Cost:
+        """The total of this site's runs, as the file has it now."""
         return sum(self._read().sites.get(self.site, {}).values(), NOTHING)
 
     def sites(self) -> list[str]:
+        """The names of all sites in the file."""
         return list(self._read().sites)
 
     def affords(self, cost: Cost) -> bool:
+        """Whether the budget has room for `cost`. Only `charge` holds the lock."""
         return self.budget is None or self.budget.covers(self.spent() + cost)
 
     def charge(self, run: str, cost: Cost) -> bool:
-        """Whether the budget had room. If so, the cost is on disk when this returns."""
+        """Add `cost` to `run` and return True once that is on disk, or False if it has no room."""
         from filelock import FileLock
 
         with FileLock(self.path.with_suffix(".lock")):

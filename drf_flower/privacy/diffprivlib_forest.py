@@ -30,6 +30,7 @@ class _SystemDraws(np.random.RandomState):
 
 
 def require_diffprivlib() -> Any:
+    """The diffprivlib package, or an ImportError that names the extra to install."""
     try:
         import diffprivlib
     except ImportError as error:
@@ -49,7 +50,15 @@ def _convert(tree: Any, highs: Array, n_classes: int) -> Trees:
 def grow_with_diffprivlib(
     sample: PublicRows, epsilon: float, n_trees: int | None, depth: int | None, account: Account
 ) -> tuple[Trees, TreeScores]:
-    """Leaves hold a noisy class and no count, so there are no scores and votes weigh the same."""
+    """Trees whose leaves hold a noisy class and no count, so all scores and votes are equal.
+
+    Args:
+        sample: The site's rows.
+        epsilon: The pure ε that the forest costs.
+        n_trees: The number of trees, or None for diffprivlib's default.
+        depth: Their depth, or None for diffprivlib's default.
+        account: Is charged before any tree is grown.
+    """
     library, schema = require_diffprivlib(), sample.schema
     n_trees, depth = n_trees or _DEFAULT_TREES, depth or _DEFAULT_DEPTH
     check_size(n_trees * 2 ** min(depth, 40) * schema.width)

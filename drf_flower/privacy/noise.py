@@ -14,6 +14,7 @@ _ROUND_UP = 1 + 1e-12  # so that floating-point error can only add noise
 
 @functools.cache
 def require_opendp() -> Any:
+    """The opendp package, ready for use, or an ImportError that names the extra to install."""
     try:
         # opendp.prelude would import scikit-learn, and slow a site's every message.
         import opendp.combinators
@@ -44,12 +45,18 @@ def _apply(mechanism: Any, exact: Array) -> Array:
 
 
 def gaussian(exact: Array, sensitivity: float, rho: float) -> Array:
-    """ρ-zCDP, for integers that one row moves by at most `sensitivity` in L2."""
+    """`exact` with discrete Gaussian noise.
+
+    It is `rho`-zCDP, if one row moves the integers in `exact` by at most `sensitivity` in L2.
+    """
     return _apply(_gaussian(_ROUND_UP * sensitivity / math.sqrt(2 * rho)), exact)
 
 
 def laplace(exact: Array, epsilon: float) -> Array:
-    """ε-DP, for integers that one row moves by at most 1 in L1."""
+    """`exact` with discrete Laplace noise.
+
+    It is `epsilon`-DP, if one row moves the integers in `exact` by at most 1 in L1.
+    """
     dp = require_opendp()
     metric = dp.metrics.l1_distance(T="i64")
     return _apply(dp.measurements.make_laplace(_integers(), metric, _ROUND_UP / epsilon), exact)
@@ -57,13 +64,14 @@ def laplace(exact: Array, epsilon: float) -> Array:
 
 @functools.cache
 def rho_for(epsilon: float, delta: float) -> float:
-    """The largest ρ for which ρ-zCDP implies (ε, δ)-DP."""
+    """The largest ρ for which ρ-zCDP implies (`epsilon`, `delta`)-DP."""
     dp, epsilon = require_opendp(), min(epsilon, _LARGEST_EPSILON)
 
     def mechanism(scale: float) -> Any:
         approximate = dp.combinators.make_zCDP_to_approxDP(_gaussian(scale))
         return dp.combinators.make_fix_delta(approximate, delta)
 
+    # OpenDP searches for the least noise scale that is enough. These lie on either side of it.
     bounds = 0.5 / math.sqrt(epsilon + 1), 100 / min(epsilon, 1)
     scale = dp.mod.binary_search_param(mechanism, 1.0, (epsilon, delta), bounds)
     return float(_gaussian(scale).map(1.0))

@@ -19,7 +19,9 @@ from drf_flower.schema import Schema
 
 _MAX_NOISY_VALUES = 10_000_000  # in one release; a few minutes of drawing
 UNIT = 1024  # the greatest length of a row's integer residual
-_CLIP = 0.1  # longer residuals are scaled to UNIT, and shorter ones in proportion
+# Residuals longer than this are scaled to UNIT, and shorter ones in proportion. The noise is set by
+# the longest, so a low value lifts most rows above it, but hides how wrong each is. Empirical.
+_CLIP = 0.1
 _RESIDUAL_ROWS = 2**16  # at once, since their residuals take rows × classes numbers
 
 
@@ -28,24 +30,34 @@ class Misfit(ValueError):
 
 
 def check_size(n_values: int) -> None:
+    """Raise Misfit if `n_values` are too many to noise in one release."""
     if n_values > _MAX_NOISY_VALUES:
         raise Misfit(f"{n_values:,} noisy values are past the limit of {_MAX_NOISY_VALUES:,}")
 
 
 class Query(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
-    """For each leaf: its rows, its rows of each class, or its residuals under `model`."""
+    """A request for one sum in each leaf: of its rows, its rows by class, or its residuals.
+
+    Args:
+        trees: The trees whose leaves group the rows.
+        rho: What the answer may cost, as zCDP. It sets the noise.
+        by_class: False to count rows whatever their class.
+        model: Trees of log scores. If given, rows add their residuals under it instead of 1.
+        bias: The log scores that `model` starts from, one for each class.
+    """
 
     trees: Trees
     rho: Annotated[float, msgspec.Meta(ge=1e-15, le=1e9)]
     by_class: bool = True
-    model: Trees | None = None  # log scores
+    model: Trees | None = None
     bias: tuple[float, ...] = ()
 
     def shape(self, schema: Schema) -> tuple[int, int]:
+        """The shape of the answer under `schema`: leaves × (classes or 1)."""
         return len(self.trees.leaves.sizes), schema.width if self.by_class else 1
 
     def check(self, schema: Schema) -> None:
-        """Raise ValueError unless `release` is safe. It looks at no row."""
+        """Raise ValueError unless `release` is safe under `schema`. It looks at no row."""
         self.trees.check(len(schema.columns), schema.width, shares=False)
         check_size(math.prod(self.shape(schema)))
         if self.model is not None:
@@ -58,7 +70,7 @@ Queries = Generator[Query, Array, Result]  # each is answered with a table of le
 
 
 class PublicRows(NamedTuple):
-    """A site's rows under a public schema, each with one of its classes."""
+    """A site's rows under a public `schema`: their encoded `values`, and `labels` as indices."""
 
     schema: Schema
     values: Array
@@ -66,11 +78,12 @@ class PublicRows(NamedTuple):
 
 
 def secret_parts(n_rows: int, n_parts: int) -> Array:
-    """A part for each row by its own secret draw, so that no row can move another."""
+    """One of `n_parts` for each of `n_rows`, drawn in secret and apart: no row moves another."""
     return np.frombuffer(secrets.token_bytes(8 * n_rows), np.uint64) % np.uint64(n_parts)
 
 
 def _residuals(model: Forest, values: Array, labels: Array) -> Array:
+    """Each row's one-hot class less its probabilities, as integers of length UNIT at most."""
     residuals = -model.outputs(values)
     residuals[np.arange(len(labels)), labels] += 1
     lengths = np.maximum(np.linalg.norm(residuals, axis=1, keepdims=True), _CLIP)
@@ -80,7 +93,7 @@ def _residuals(model: Forest, values: Array, labels: Array) -> Array:
 
 
 def exact_sums(sample: PublicRows, query: Query) -> tuple[Array, float]:
-    """The table before noise, and the most that one row can move it in L2."""
+    """The answer to `query` on `sample` before noise, and the most that a row moves it in L2."""
     (schema, values, labels), trees = sample, query.trees
     if query.model is None:
         ones = np.ones((len(labels), 1), np.int64)
@@ -101,14 +114,17 @@ def exact_sums(sample: PublicRows, query: Query) -> tuple[Array, float]:
 
 
 def release(sample: PublicRows, query: Query) -> Array:
-    """The answer to a checked query. It costs `query.rho`."""
+    """The noisy answer to a checked `query` on `sample`. It costs `query.rho`."""
     return noise.gaussian(*exact_sums(sample, query), query.rho)
 
 
 def release_parts(sample: PublicRows, trees: Trees, epsilon: float, by_class: bool = True) -> Array:
-    """Counts for which each row goes to one tree only. They cost a pure `epsilon`."""
+    """Noisy counts in the leaves of `trees`, where each row of `sample` goes to one tree only.
+
+    They cost a pure `epsilon`. With `by_class`, a leaf has one count for each class.
+    """
     parts, tables = secret_parts(len(sample.labels), len(trees)), []
     for tree in range(len(trees)):
-        own = PublicRows(sample.schema, sample.values[parts == tree], sample.labels[parts == tree])
-        tables.append(exact_sums(own, Query(trees.take([tree]), 1, by_class))[0])
+        part = PublicRows(sample.schema, sample.values[parts == tree], sample.labels[parts == tree])
+        tables.append(exact_sums(part, Query(trees.take([tree]), 1, by_class))[0])
     return noise.laplace(np.concatenate(tables), epsilon)

@@ -12,7 +12,7 @@ from drf_flower.table.encoding import as_table, encode, in_schema_order
 from drf_flower.table.labels import positions
 
 
-def _only(schema: Schema, table: Any) -> Any:
+def _columns_of(schema: Schema, table: Any) -> Any:
     import pandas as pd
 
     chosen = pd.DataFrame(in_schema_order(schema, table, "the public schema"))
@@ -20,6 +20,7 @@ def _only(schema: Schema, table: Any) -> Any:
 
 
 def _coerced(column: Column, cells: Any) -> Any:
+    """`cells` as numbers or dates, and missing where they are neither."""
     import pandas as pd
 
     if column.kind == "date":
@@ -28,16 +29,23 @@ def _coerced(column: Column, cells: Any) -> Any:
 
 
 def public_sample(
-    X: Any, y: Any, schema: Schema, own: Schema | None
+    X: Any, y: Any, schema: Schema, site_schema: Schema | None
 ) -> tuple[PublicRows, list[str]]:
-    """The rows, and warnings for the site's operator. Columns outside `own` cannot be reached."""
+    """The rows under a public schema, and warnings for the site's operator alone.
+
+    Args:
+        X: The site's array or DataFrame.
+        y: Its labels. A row is left out if the schema lacks its class.
+        schema: The public schema of the run. One that does not fit the columns raises Misfit.
+        site_schema: The site's own public schema, if any. No column outside it can be reached.
+    """
     table = as_table(X)
     labels = positions(schema.classes, np.asarray(y, dtype=object).ravel().tolist())
     if len(labels) != len(table):
         raise ValueError("X and y must have as many rows")
     try:
         check_schema(schema)
-        table = _only(schema, _only(own, table) if own else table)
+        table = _columns_of(schema, _columns_of(site_schema, table) if site_schema else table)
         present = table.notna().sum().to_numpy()
         for name, column in zip(table.columns, schema.columns, strict=True):
             if column.kind != "category" and table[name].dtype.kind == "O":
