@@ -1,4 +1,8 @@
-"""A forest as an ONNX graph. docs/commands.md gives its inputs and outputs."""
+"""A forest as an ONNX graph. docs/commands.md gives its inputs and outputs.
+
+The graph repeats `predict` in four stages: encode the columns, blank the missing markers, add up
+the leaves in one TreeEnsembleRegressor, and turn those totals into probabilities or a mean.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,12 +20,14 @@ from drf_flower.schema import Schema
 
 # The newer TreeEnsemble operator gives a leaf one class only, so the older one is used.
 _OPSETS = {"": 17, "ai.onnx.ml": 3}
-_IR_VERSION = 8
+_IR_VERSION = 8  # the file format that goes with those opsets
 _MAX_BYTES = 2**31 - 1  # of a protocol buffer
-_NODE_BYTES, _VOTE_BYTES = 32, 14  # at the least
+_NODE_BYTES, _VOTE_BYTES = 32, 14  # the least that a node and a leaf's entry take in the file
 
 
 class _Graph:
+    """An ONNX graph under construction. Its values are known by names, which it keeps distinct."""
+
     def __init__(self) -> None:
         self.proto = onnx.GraphProto(name="drf-flower")
         self._taken = {"", "prediction", "probabilities"}
@@ -33,15 +39,20 @@ class _Graph:
         return name
 
     def input(self, name: str, kind: int, shape: Sequence[Any]) -> str:
+        """Declare an input of this `kind` and `shape`. Returns `name`, changed if it was taken."""
         self.proto.input.append(helper.make_tensor_value_info(self._fresh(name), kind, shape))
         return str(self.proto.input[-1].name)
 
     def output(self, name: str, value: str, kind: int, shape: Sequence[Any]) -> None:
+        """Declare `value` to be the output `name`, of this `kind` and `shape`."""
         self.proto.node.append(helper.make_node("Identity", [value], [name]))
         self.proto.output.append(helper.make_tensor_value_info(name, kind, shape))
 
     def add(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> str:
-        """One operation, on values by their names and on constants. Returns its result's name."""
+        """Add one `operator` of `domain`, with its `attributes`, and return its result's name.
+
+        Each of `inputs` is a value's name, or else a constant.
+        """
         names = [item if isinstance(item, str) else self._constant(item) for item in inputs]
         result = self._fresh(f"{operator}:{len(self.proto.node)}")
         self.proto.node.append(helper.make_node(operator, names, [result], domain=domain))
@@ -59,18 +70,19 @@ class _Graph:
 
 
 def to_onnx(forest: Forest) -> onnx.ModelProto:
+    """`forest` as an ONNX model, with its column names and classes as metadata."""
     graph, schema = _Graph(), forest.schema
     values = _without_markers(graph, _inputs(graph, schema), schema)
     totals = graph.add("Cast", _totals(graph, values, forest), to=TensorProto.DOUBLE)
-    if schema.classes:
+    if forest.combiner == "mean":
+        mean = graph.add("Div", graph.add("Squeeze", totals, [1]), float(len(forest.trees)))
+        graph.output("prediction", mean, TensorProto.DOUBLE, ["rows"])
+    else:
         shares = _probabilities(graph, totals, forest)
         classes = np.array(schema.classes)
         labels = graph.add("Gather", classes, graph.add("ArgMax", shares, axis=1, keepdims=0))
         graph.output("prediction", labels, helper.np_dtype_to_tensor_dtype(classes.dtype), ["rows"])
         graph.output("probabilities", shares, TensorProto.DOUBLE, ["rows", schema.width])
-    else:
-        mean = graph.add("Div", graph.add("Squeeze", totals, [1]), float(len(forest.trees)))
-        graph.output("prediction", mean, TensorProto.DOUBLE, ["rows"])
     model = helper.make_model(
         graph.proto,
         opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],
@@ -111,33 +123,30 @@ def _inputs(graph: _Graph, schema: Schema) -> str:
 
 
 def _without_markers(graph: _Graph, values: str, schema: Schema) -> str:
+    """NaN for each missing marker. Pass i compares every column with its i-th marker, if any."""
     markers = [schema.markers.get(at, []) for at in range(len(schema.columns))]
     for at in range(max(map(len, markers))):
-        row = [own[at] if at < len(own) else np.nan for own in markers]
+        row = [of_column[at] if at < len(of_column) else np.nan for of_column in markers]
         values = graph.add("Where", graph.add("Equal", values, row), np.nan, values)
     return values
 
 
 def _votes(forest: Forest, tree_of_node: Array) -> tuple[Array, Array, Array]:
     """What the leaves add to the totals: each entry's node, column and amount."""
-    leaf_votes, leaves = (
-        forest.leaf_votes(forest.vote_scale),
-        np.flatnonzero(forest.trees.nodes <= 0),
-    )
+    leaf_votes = forest.leaf_votes(forest.vote_scale)
+    leaves = np.flatnonzero(forest.trees.nodes <= 0)
     codes = forest.trees.nodes[leaves]
-    firsts, sizes = (
-        leaf_votes.first_pure[tree_of_node[leaves]] - 1 - codes,
-        np.ones(len(codes), int),
-    )
-    firsts[codes == 0], sizes[codes == 0] = (
-        starts_of(leaf_votes.leaf_sizes)[:-1],
-        leaf_votes.leaf_sizes,
-    )
+    # A leaf of class c alone has the code -1 - c, and one entry. A leaf of code 0 has the entries
+    # of the next row of the leaf table.
+    firsts = leaf_votes.first_pure[tree_of_node[leaves]] - 1 - codes
+    sizes = np.ones(len(codes), int)
+    firsts[codes == 0] = starts_of(leaf_votes.leaf_sizes)[:-1]
+    sizes[codes == 0] = leaf_votes.leaf_sizes
     entries = stretches(firsts, sizes)
     if not len(entries):  # every leaf is 0, and the operator needs an entry
         return leaves[:1], np.zeros(1, int), np.zeros(1)
     # Class shares stay whole numbers, so that ties stay ties.
-    scale = forest.vote_scale if forest.combiner in ("mean", "softmax") else 1.0
+    scale = 1.0 if forest.has_shares else forest.vote_scale
     return (
         np.repeat(leaves, sizes),
         leaf_votes.columns[entries],
@@ -146,11 +155,13 @@ def _votes(forest: Forest, tree_of_node: Array) -> tuple[Array, Array, Array]:
 
 
 def _totals(graph: _Graph, values: str, forest: Forest) -> str:
+    """The sum of the leaves that each row reaches. docs/model-format.md has the node codes."""
     trees = forest.trees
     roots, is_split = starts_of(trees.sizes)[:-1], trees.nodes > 0
     tree_of_node = np.repeat(np.arange(len(trees)), trees.sizes)
     places = np.arange(len(trees.nodes)) - roots[tree_of_node]
     splits_before = starts_of(is_split)[:-1]
+    # In breadth-first order, a tree's split number k has the children 2k + 1 and 2k + 2.
     left = (2 * (splits_before - splits_before[roots][tree_of_node]) + 1) * is_split
     cuts = np.where(is_split, (trees.nodes - 1) >> 1, -1)  # a leaf takes the 0 that is appended
     voters, columns, amounts = _votes(forest, tree_of_node)
@@ -178,7 +189,7 @@ def _totals(graph: _Graph, values: str, forest: Forest) -> str:
 
 
 def _probabilities(graph: _Graph, totals: str, forest: Forest) -> str:
-    """As Forest.combine."""
+    """Class probabilities from the leaves' totals, by the same rules as Forest.combine."""
     if forest.combiner == "softmax":
         scores = graph.add("Div", totals, float(forest.temperature))
         return graph.add("Softmax", graph.add("Add", scores, np.array(forest.bias, float)), axis=1)

@@ -1,1 +1,1 @@
-"""Tables: their schema, reading them from files, and encoding them by column name."""
+"""Tables: their columns and labels, reading them from files, and encoding them as floats."""

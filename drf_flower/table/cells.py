@@ -54,7 +54,7 @@ _TIME_TYPES = {pa.date32().id, pa.date64().id, pa.timestamp("s").id}
 
 
 def clean(cells: pa.ChunkedArray, markers: Iterable[str]) -> pa.ChunkedArray:
-    """Numbers and times as they are, the rest as stripped text; null where marked missing."""
+    """`cells` with numbers and times kept, text stripped, and null for missing and `markers`."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
     if pa.types.is_boolean(cells.type):
@@ -69,11 +69,12 @@ def clean(cells: pa.ChunkedArray, markers: Iterable[str]) -> pa.ChunkedArray:
 
 
 def is_typed(cells: pa.ChunkedArray) -> bool:
+    """Whether `cells` already have a type of number or time, and need no parsing."""
     return cells.type.id in _NUMBER_TYPES or cells.type.id in _TIME_TYPES
 
 
 def infer_kind(cells: pa.ChunkedArray) -> Kind:
-    """What most cells, or most distinct cells, are: a few bad ones do not make a category."""
+    """What most `cells`, or most distinct ones, are: a few bad ones do not make a category."""
     if cells.type.id in _TIME_TYPES:
         return "date"
     if plain_numbers(cells) is not None:
@@ -95,7 +96,7 @@ def infer_kind(cells: pa.ChunkedArray) -> Kind:
 
 
 def doubt(cells: pa.ChunkedArray) -> str | None:
-    """Why text that is read as categories may not be what its writer meant."""
+    """Why `cells`, read as categories, may not be what their writer meant; or None."""
     values = cells.unique().drop_null().cast(pa.string())
     if len(pc.utf8_lower(pc.utf8_rtrim(values, ".")).unique()) < len(values):
         return "some differ only in letter case or a full stop"
@@ -106,7 +107,10 @@ def doubt(cells: pa.ChunkedArray) -> str | None:
 
 
 def styles(cells: pa.ChunkedArray, kind: Kind) -> tuple[set[str], str | None]:
-    """The decimal marks or date orders that the cells prove, and a cell that reads both ways."""
+    """The decimal marks or date orders that `cells` of this `kind` prove.
+
+    The second result is a cell that reads both ways, if there is one.
+    """
     if is_typed(cells) or kind == "category":
         return set(), None
     values = _bare(cells.unique(), True) if kind == "number" else cells.unique()
@@ -120,7 +124,7 @@ def styles(cells: pa.ChunkedArray, kind: Kind) -> tuple[set[str], str | None]:
 
 
 def plain_numbers(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
-    """The cells as numbers, if all of them are written as programs write numbers."""
+    """`cells` as numbers, if all of them are written as programs write numbers."""
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         if cells.type != pa.float64():
             cells.slice(0, 16).cast(pa.float64(), safe=False)  # failing on a whole column is slow
@@ -130,7 +134,10 @@ def plain_numbers(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
 
 
 def to_numbers(cells: pa.ChunkedArray, decimal: str, drop_symbols: bool) -> NDArray[np.float64]:
-    """NaN where a cell is not a number."""
+    """`cells` as numbers with this `decimal` mark, and NaN where a cell is not one.
+
+    With `drop_symbols`, currency and percent signs around a number are ignored.
+    """
     text = _bare(cells.cast(pa.string()), drop_symbols)
     text = pc.if_else(_matches(text, _NUMBER[decimal]), text, None)
     text = pc.replace_substring_regex(text, f"[^-+0-9eE{decimal}]", "")
@@ -138,7 +145,7 @@ def to_numbers(cells: pa.ChunkedArray, decimal: str, drop_symbols: bool) -> NDAr
 
 
 def to_truths(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
-    """1 and 0, if all cells are true or false. A DataFrame's booleans train as numbers."""
+    """1 and 0, if all `cells` are true or false. A DataFrame's booleans train as numbers."""
     if is_typed(cells):
         return None
     found = pc.index_in(pc.utf8_lower(cells), pa.array(["false", "true"]))
@@ -146,7 +153,10 @@ def to_truths(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
 
 
 def to_dates(cells: pa.ChunkedArray, order: str) -> NDArray[np.datetime64]:
-    """Times in UTC where they have a zone, and NaT where a cell is not a date."""
+    """`cells` as times, in UTC where they have a zone, and NaT where a cell is not a date.
+
+    `order` is "dmy" or "mdy", for dates that end in the year.
+    """
     if cells.type.id in _TIME_TYPES:
         return np.asarray(cells.cast(pa.timestamp("us"), safe=False).to_numpy())
     text = cells.cast(pa.string())
@@ -165,7 +175,7 @@ def to_dates(cells: pa.ChunkedArray, order: str) -> NDArray[np.datetime64]:
 
 
 def respell(cells: pa.ChunkedArray, decimal: str | None) -> pd.Categorical:
-    """The cells as sorted categories, with one spelling for each number."""
+    """`cells` as sorted categories, with one spelling for each number. `decimal` is its mark."""
     encoded = cells.combine_chunks().dictionary_encode()
     values = encoded.dictionary.cast(pa.string()).to_pylist()
     spelled = [None if value == "nan" else spell(value, decimal) for value in values]
@@ -175,7 +185,10 @@ def respell(cells: pa.ChunkedArray, decimal: str | None) -> pd.Categorical:
 
 
 def spell(text: str, decimal: str | None) -> str:
-    """`1.0` as `1` and `.50` as `0.5`. Codes such as `007` stay as they are."""
+    """`text` in one spelling: `1.0` as `1` and `.50` as `0.5`. Codes such as `007` stay.
+
+    If `decimal` is ",", a comma counts as a decimal point too.
+    """
     if not text.isascii():
         return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
     number = text.replace(",", ".") if decimal == "," else text
@@ -183,6 +196,7 @@ def spell(text: str, decimal: str | None) -> str:
 
 
 def without_placeholders(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """`cells` with null for the likes of "-" and "none", which are missing numbers or dates."""
     if is_typed(cells):
         return cells
     return _without(cells, pc.is_in(pc.utf8_lower(cells), _PLACEHOLDERS))
@@ -204,7 +218,10 @@ def _matches(text: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
 
 
 def encoded_markers(reading: Reading, name: str, kind: str) -> list[float]:
-    """A number or date column's missing markers, as a model's input spells them."""
+    """The missing markers that `reading` gives the column `name`, as encoded values.
+
+    `kind` is "number" or "date".
+    """
     texts = pa.chunked_array([[spell(marker, ",") for marker in reading.markers(name)]])
     if kind == "number":
         return list(to_numbers(texts, ".", False))

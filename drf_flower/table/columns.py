@@ -15,14 +15,14 @@ Label = bool | int | float | str
 
 
 def as_text(value: object) -> str:
-    """The one spelling under which categories and classes match: 1.0 and 1 are both "1"."""
+    """The one spelling of `value` by which categories and classes match: 1.0 and 1 are "1"."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return str(value)
 
 
 def sorted_categories(categories: Iterable[str]) -> tuple[str, ...]:
-    """Shorter numerals come first, so that codes such as 2 and 10 keep their order."""
+    """The distinct `categories` in order: numerals first and by length, so "2" precedes "10"."""
     return tuple(
         sorted(
             set(categories), key=lambda text: (len(text) if text.isdecimal() else math.inf, text)
@@ -31,6 +31,7 @@ def sorted_categories(categories: Iterable[str]) -> tuple[str, ...]:
 
 
 def refuse_repeats(values: Iterable[str], what: str) -> None:
+    """Raise ValueError if any of `values` occurs twice. The message calls it `what`."""
     for value, count in Counter(values).most_common(1):
         if count > 1:
             raise ValueError(f"{what} {value!r} occurs {count} times")
@@ -39,7 +40,14 @@ def refuse_repeats(values: Iterable[str], what: str) -> None:
 class Column(
     msgspec.Struct, frozen=True, dict=True, omit_defaults=True, forbid_unknown_fields=True
 ):
-    """One feature. A date, and so its bounds, counts days since 1970."""
+    """One feature.
+
+    Args:
+        name: The name by which tables are matched to it.
+        kind: "number", "category" or "date". A date, and so its bounds, counts days since 1970.
+        categories: The texts that a column of categories can hold, in the order of their codes.
+        bounds: The least and greatest value of a number or date, where they are known.
+    """
 
     name: str
     kind: Kind = "number"
@@ -55,6 +63,7 @@ class Column(
 
     @cached_property
     def codes(self) -> dict[str, int]:
+        """Each category's code, which is its index in `categories`."""
         return {category: code for code, category in enumerate(self.categories)}
 
 
@@ -96,7 +105,10 @@ class Features(
 
     @cached_property
     def markers(self) -> dict[int, list[float]]:
-        """By column, the values that stand for missing. A marked category has no code anyway."""
+        """By column index, the encoded values that stand for missing.
+
+        Columns of categories need no entry: a marker is no category, so it has no code.
+        """
         if not self.reading or not self.reading.missing:
             return {}
         from drf_flower.table.cells import encoded_markers  # brings in pandas, which is slow

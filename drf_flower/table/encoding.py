@@ -18,12 +18,13 @@ from drf_flower.table.reading import fold
 
 Matrix = NDArray[np.floating[Any]]
 _POSITIONS = "positions in an array"  # marks the columns of a DataFrame that was an array
-_FEW_ROWS = 32
+_FEW_ROWS = 32  # up to here a DataFrame is encoded cell by cell, which is quicker for so few
+# What pandas.api.types.infer_dtype calls the columns that we take as numbers.
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
 def as_table(X: Any) -> Any:
-    """A two-dimensional array of numbers, or a DataFrame."""
+    """`X` as a two-dimensional array of numbers, or else a DataFrame. Its shape is checked."""
     if hasattr(X, "tocsr"):
         raise TypeError("sparse input is not supported: pass X.toarray()")
     table = X.to_pandas() if not hasattr(X, "iloc") and hasattr(X, "to_pandas") else X
@@ -52,7 +53,7 @@ def as_table(X: Any) -> Any:
 
 
 def names_of(table: Any) -> list[str] | None:
-    """The column names, or None if the columns only have positions."""
+    """The column names of `table`, or None if its columns only have positions."""
     if isinstance(table, np.ndarray) or table.columns.name == _POSITIONS:
         return None
     return list(map(str, table.columns.tolist()))
@@ -64,8 +65,8 @@ def _is_numeric(table: Any) -> bool:
 
 def _distinct(series: Any) -> tuple[NDArray[np.intp], list[str]]:
     """Each cell's index among the distinct texts, or -1 if it is missing."""
-    codes, found = series.array.factorize()
-    return codes, [as_text(value) for value in found.tolist()]
+    codes, distinct = series.array.factorize()
+    return codes, [as_text(value) for value in distinct.tolist()]
 
 
 def _describe(name: str, series: Any, min_rows: int) -> Column:
@@ -84,7 +85,7 @@ def _describe(name: str, series: Any, min_rows: int) -> Column:
 
 
 def describe_columns(table: Any, min_rows: int = 1) -> tuple[Column, ...]:
-    """Each column's name and kind, and the categories that at least `min_rows` rows hold."""
+    """The name and kind of each column of `table`, and the categories with `min_rows` rows."""
     names = names_of(table) or [f"x{at}" for at in range(table.shape[1])]
     if _is_numeric(table):
         return tuple(map(Column, names))
@@ -98,6 +99,7 @@ def describe_features(table: Any) -> Features:
 
 
 def with_bounds(column: Column, values: Matrix) -> Column:
+    """`column` with the range of its finite encoded `values`, unless it holds categories."""
     if column.kind == "category":
         return column
     finite = values[np.isfinite(values)]
@@ -106,7 +108,10 @@ def with_bounds(column: Column, values: Matrix) -> Column:
 
 
 def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
-    """Where each wanted name stands: as it is spelled, or else in another case or spacing."""
+    """The index in `names` of each name in `wanted`, or None where it is absent.
+
+    The same spelling matches first, and then one in another letter case or spacing.
+    """
     exact = {name: at for at, name in enumerate(names)}
     if len(exact) < len(names):
         repeated = next(name for at, name in enumerate(names) if exact[name] != at)
@@ -117,6 +122,10 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]
 
 
 def in_schema_order(schema: Features, table: Any, owner: str) -> Any:
+    """The columns of `table` that `schema` has, in its order: by name if both have names.
+
+    A missing column is a ValueError. Its message may name `owner` as the one who expects it.
+    """
     names = names_of(table) if schema.named else None
     if names is None:
         if table.shape[1] != len(schema.columns):
@@ -127,10 +136,10 @@ def in_schema_order(schema: Features, table: Any, owner: str) -> Any:
         return table
     if names == schema.names:
         return table
-    found = match_names(schema.names, names)
-    if None in found:
-        raise ValueError(f"column {schema.names[found.index(None)]!r} is missing")
-    return table.iloc[:, found]
+    places = match_names(schema.names, names)
+    if None in places:
+        raise ValueError(f"column {schema.names[places.index(None)]!r} is missing")
+    return table.iloc[:, places]
 
 
 def _encode_column(column: Column, series: Any) -> Any:
@@ -158,7 +167,7 @@ def _encode_frame(schema: Features, frame: Any) -> Matrix:
     values = np.empty(frame.shape, order="F")
     if len(frame) <= _FEW_ROWS:
         # pandas takes longer to hand out a column than Python takes to read a few cells.
-        with suppress(TypeError, ValueError):  # dates and faults take the way below
+        with suppress(TypeError, ValueError):  # the loop below reads dates, and names bad cells
             for at, cells in enumerate(frame.to_numpy(dtype=object).T.tolist()):
                 if (column := schema.columns[at]).kind == "category":
                     cells = [
@@ -173,7 +182,7 @@ def _encode_frame(schema: Features, frame: Any) -> Matrix:
 
 
 def encode(schema: Features, X: Any) -> Matrix:
-    """X as floats in the schema's column order. Missing, marked and unseen values are NaN."""
+    """`X` as floats in the column order of `schema`. Missing, marked and unseen values are NaN."""
     table = in_schema_order(schema, as_table(X), "the schema")
     if schema.all_numbers and not schema.markers and _is_numeric(table):
         if not isinstance(table, np.ndarray):

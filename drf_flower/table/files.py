@@ -23,15 +23,25 @@ _STYLE_OPTIONS: dict[Kind, str] = {"number": "--decimal", "date": "--dates"}
 
 
 class ParsedTable(msgspec.Struct, frozen=True):
+    """A file's rows, or a block of them.
+
+    Args:
+        X: The features.
+        y: The targets, if a target was named.
+        notes: What was skipped or assumed, from the start of the file.
+        reading: The options, with what the file settled.
+        copied: The columns that were asked for as plain text.
+    """
+
     X: pd.DataFrame
     y: pd.Series | None
-    notes: list[str]  # what was skipped or assumed, from the start of the file
-    reading: Reading  # the options, with what the file settled
-    copied: list[pa.ChunkedArray] = []  # columns that were asked for as plain text
+    notes: list[str]
+    reading: Reading
+    copied: list[pa.ChunkedArray] = []
 
 
 def read_table(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> ParsedTable:
-    """Reads a whole file. Rows with no label are left out."""
+    """The whole file at `path`, read as `reading` says. Rows with no label are left out."""
     with _naming(path):
         reader = _Reader(Path(path), reading, None)
         frames = [frame for frame, _ in reader.frames()]
@@ -49,10 +59,13 @@ def read_blocks(
     kinds: Mapping[str, Kind] | None = None,
     copy: Sequence[str] = (),
 ) -> Iterator[ParsedTable]:
-    """Reads a file in bounded memory, as blocks whose columns have the same kinds.
+    """Read a file in bounded memory, as blocks whose columns have the same kinds.
 
-    With `kinds`, for prediction, blocks hold just those columns, every row, and no labels.
-    `copy` then names columns to pass on as they are written.
+    Args:
+        path: The file.
+        reading: The options for reading it.
+        kinds: For prediction, a model's columns. Blocks hold just those, of every row, unlabelled.
+        copy: Columns to pass on as they are written.
     """
     with _naming(path):
         reader = _Reader(Path(path), reading, kinds)
@@ -63,6 +76,7 @@ def read_blocks(
 
 
 def column_names(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> list[str]:
+    """The names in the header of the file at `path`, read as `reading` says."""
     with _naming(path):
         return [name for name in open_source(Path(path), reading).names if name]
 

@@ -10,6 +10,11 @@ from drf_flower.checks import refuse_past
 from drf_flower.limits import MAX_CLASSES
 from drf_flower.table.columns import Label, as_text
 
+# Whole numbers are taken for prices or scores if there are over _MANY_VALUES of them, with gaps,
+# and over _SINGLES_SHARE occur once. Class numbers can look so at a small site, so numbers that
+# start within _NEAR_ZERO of 0 and stay within MAX_CLASSES pass. These are rules of thumb.
+_MANY_VALUES, _SINGLES_SHARE, _NEAR_ZERO = 100, 0.1, 20
+
 
 class WrongTask(ValueError):
     """The target does not suit the task. The message shows no value."""
@@ -32,7 +37,7 @@ def _vector(y: Any) -> Any:
 
 
 def sorted_classes(labels: Iterable[Label]) -> tuple[Label, ...]:
-    """Distinct labels in order. If some are text, all are taken as text."""
+    """The distinct `labels` in order. If some are text, all are taken as text."""
     distinct = set(labels)
     if any(isinstance(label, str) for label in distinct):
         return tuple(sorted(set(map(as_text, distinct))))
@@ -44,16 +49,17 @@ def _looks_continuous(classes: NDArray[Any], codes: NDArray[Any]) -> bool:
         return False
     if (classes % 1 != 0).any():
         return True
-    # Prices or scores in whole numbers: many values, with gaps, and many of them met once.
-    # Class numbers can look so at a small site, but they start near 0 and stay small.
     lowest, highest = float(classes[0]), float(classes[-1])
-    scattered = len(classes) > 100 and highest - lowest >= len(classes)
-    unlike_classes = abs(lowest) > 20 or highest > MAX_CLASSES
-    return scattered and unlike_classes and bool((np.bincount(codes) == 1).mean() > 0.1)
+    scattered = len(classes) > _MANY_VALUES and highest - lowest >= len(classes)
+    unlike_classes = abs(lowest) > _NEAR_ZERO or highest > MAX_CLASSES
+    return scattered and unlike_classes and bool((np.bincount(codes) == 1).mean() > _SINGLES_SHARE)
 
 
 def factorize(y: Any) -> tuple[NDArray[Any], NDArray[np.int32]]:
-    """The sorted classes of y, and each row's index among them."""
+    """The sorted classes of `y`, and each row's index among them.
+
+    Raises WrongTask if `y` looks continuous, and ValueError if a row has no label.
+    """
     vector = _vector(y)
     if isinstance(vector, np.ndarray) and vector.dtype.kind in "biuf":
         classes, codes = np.unique(vector, return_inverse=True)
@@ -61,9 +67,11 @@ def factorize(y: Any) -> tuple[NDArray[Any], NDArray[np.int32]]:
     else:
         import pandas as pd
 
-        codes, found = pd.factorize(vector)
+        codes, distinct = pd.factorize(vector)
         missing = codes < 0
-        plain = (item.item() if isinstance(item, np.generic) else item for item in found.tolist())
+        plain = (
+            item.item() if isinstance(item, np.generic) else item for item in distinct.tolist()
+        )
         labels = [item if isinstance(item, bool | int | float) else str(item) for item in plain]
         classes = np.array(sorted_classes(labels))
         codes = np.append(positions(classes.tolist(), labels), -1)[codes]
@@ -79,14 +87,15 @@ def factorize(y: Any) -> tuple[NDArray[Any], NDArray[np.int32]]:
 
 
 def positions(classes: Sequence[Label], labels: Sequence[Label]) -> NDArray[np.int32]:
-    """Each label's index among the classes, matched by value, or -1."""
+    """The index of each of `labels` among `classes`, matched by value or spelling, or -1."""
     index: dict[Label, int] = {as_text(label): at for at, label in enumerate(classes)}
     index |= {label: at for at, label in enumerate(classes)}  # True is 1
-    found = [index.get(label, index.get(as_text(label), -1)) for label in labels]
-    return np.array(found, dtype=np.int32)
+    indices = [index.get(label, index.get(as_text(label), -1)) for label in labels]
+    return np.array(indices, dtype=np.int32)
 
 
 def as_numbers(y: Any) -> NDArray[np.float64]:
+    """`y` as finite floats. Raises WrongTask if it holds anything but numbers."""
     vector = _vector(y)
     try:
         targets = np.array(vector, dtype=np.float64)

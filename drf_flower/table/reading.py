@@ -10,27 +10,42 @@ Kind = Literal["number", "category", "date"]  # what a column's cells are read a
 
 
 class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A user's options. Model files keep them, so that prediction reads as training did."""
+    """A user's options. Model files keep them, so that prediction reads as training did.
+
+    Args:
+        target: The column to predict.
+        drop: Columns to leave out.
+        missing: By column, or "*" for all, the cells that stand for a missing value.
+        labels: The class that each label in the file stands for.
+        categories: Columns to read as categories, whatever they hold.
+        numbers: Columns to read as numbers. Their other cells count as missing.
+        separator: The character between cells. By default the file shows it.
+        decimal: The decimal mark, for cells that read both ways.
+        dates: Whether the day or the month comes first, for cells that read both ways.
+        encoding: The text encoding.
+        header_line: The line that names the columns, counted from 1.
+    """
 
     target: str | None = None
     drop: tuple[str, ...] = ()
-    missing: dict[str, tuple[str, ...]] = {}  # column, or "*" for all, to its missing markers
-    labels: dict[str, str] = {}  # label in the file to class
+    missing: dict[str, tuple[str, ...]] = {}
+    labels: dict[str, str] = {}
     categories: tuple[str, ...] = ()
     numbers: tuple[str, ...] = ()
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
     dates: Literal["dmy", "mdy"] | None = None
     encoding: str = "utf-8"
-    header_line: int | None = None  # the first line is 1
+    header_line: int | None = None
 
     def markers(self, column: str) -> tuple[str, ...]:
+        """The cells that stand for a missing value in `column`."""
         keys = ("*", fold(column))
-        return sum((found for name, found in self.missing.items() if fold(name) in keys), ())
+        return sum((cells for name, cells in self.missing.items() if fold(name) in keys), ())
 
 
 def fold(name: str) -> str:
-    """The key under which column names match: letter case and stray spaces are ignored."""
+    """The key under which a column's `name` matches: letter case and stray spaces are ignored."""
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
@@ -48,10 +63,20 @@ def parse_reading(
     encoding: str | None = None,
     header_line: int | None = None,
 ) -> Reading:
-    """Builds a Reading from options as users type them. An empty one counts as not given.
+    """A Reading from options as users type them. An empty one counts as not given.
 
-    `missing` items are "COLUMN=MARKER", or "MARKER" for every column. `labels` items are
-    "LABEL,LABEL=CLASS".
+    Args:
+        target: The column to predict.
+        drop: Columns to leave out.
+        missing: Each is "COLUMN=MARKER", or "MARKER" for every column.
+        labels: Each is "LABEL,LABEL=CLASS".
+        categories: Columns to read as categories.
+        numbers: Columns to read as numbers.
+        separator: One character, "tab" or "space".
+        decimal: "." or ",".
+        dates: "dmy" or "mdy".
+        encoding: The text encoding, by default UTF-8.
+        header_line: The line that names the columns, counted from 1.
     """
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
     if separator and (len(separator) != 1 or not separator.isascii() or separator in '"\r\n'):

@@ -32,12 +32,22 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Block(msgspec.Struct):
+    """Some rows of a file, as raw cells.
+
+    Args:
+        columns: The cells of every column of the file.
+        positions: Each row's line or row number, for messages.
+        skipped: A note for each line that was passed over.
+    """
+
     columns: list[pa.ChunkedArray]
-    positions: NDArray[np.int64]  # each row's line or row number, for messages
+    positions: NDArray[np.int64]
     skipped: list[str] = []
 
 
 class ParquetSource:
+    """The Parquet file at `path`."""
+
     unit = "row"
     separator = None
 
@@ -50,6 +60,7 @@ class ParquetSource:
         _check_width(len(names))
 
     def blocks(self, numbers: Collection[int] = ()) -> Iterator[Block]:
+        """The file's rows in order. `numbers` is ignored, since the columns have their types."""
         start, rows = 1, max(256, BLOCK_SIZE // 4 // max(1, len(self.names)))
         with pa.OSFile(str(self.path)) as file:
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**14, pre_buffer=False)
@@ -59,6 +70,8 @@ class ParquetSource:
 
 
 class TextSource:
+    """The text file at `path`. Its separator and header are found unless `reading` has them."""
+
     unit = "line"
 
     def __init__(self, path: Path, reading: Reading) -> None:
@@ -198,6 +211,7 @@ class TextSource:
 
 
 def open_source(path: Path, reading: Reading) -> ParquetSource | TextSource:
+    """The file at `path`, as Parquet if it is that, and otherwise as text under `reading`."""
     if not path.is_file():
         raise ValueError("this is not a file" if path.exists() else "there is no such file")
     with path.open("rb") as file:

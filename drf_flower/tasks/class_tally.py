@@ -151,20 +151,22 @@ class ClassTally(Tally, frozen=True, kw_only=True):
         """
         if not (rows := self.rows):
             return {}
-        found = {"accuracy": self.correct / rows}
+        metrics = {"accuracy": self.correct / rows}
         classes = list(zip(self.class_rows, self.class_correct, self.class_predicted, strict=True))
         if self.complete:
-            found["balanced_accuracy"] = fmean(right / n for n, right, _ in classes if n)
+            metrics["balanced_accuracy"] = fmean(right / n for n, right, _ in classes if n)
         if self.complete and sum(self.class_predicted) == rows:
-            found["macro_f1"] = fmean(2 * hit / (n + said) for n, hit, said in classes if n + said)
+            metrics["macro_f1"] = fmean(
+                2 * hit / (n + said) for n, hit, said in classes if n + said
+            )
             chance = sum(n * said for n, _, said in classes)
             if chance < rows**2:
-                found["kappa"] = (self.correct * rows - chance) / (rows**2 - chance)
+                metrics["kappa"] = (self.correct * rows - chance) / (rows**2 - chance)
         ranked = zip(self.rankings, self.class_rows, strict=False)
         if areas := [r.ordered_pairs / (n * (rows - n)) for r, n in ranked if 0 < n < rows]:
-            found["auc"] = fmean(areas)
-        found["brier"] = self.loss / rows / (2 if len(classes) == 2 else 1)
-        return found
+            metrics["auc"] = fmean(areas)
+        metrics["brier"] = self.loss / rows / (2 if len(classes) == 2 else 1)
+        return metrics
 
     @classmethod
     def best(cls, tallies: Mapping[str, Self]) -> str:
@@ -213,7 +215,12 @@ def _withhold(counts: Array, floor: int) -> Array:
 
 
 def _merge(bins: Array, floor: int, rows: Array, *sums: Array) -> Array:
-    """One line of (rows, *sums) for each run of neighbouring bins that holds `floor` rows."""
+    """Sum items by bin, and join neighbouring bins until each group holds `floor` rows.
+
+    `bins`, `rows` and each of `sums` have one number for each item. The result has a line of
+    (rows, *sums) for each group. Rows left over at the end join the last group, and if all rows
+    together are under the floor there is no group.
+    """
     table = np.column_stack([np.bincount(bins, weights) for weights in (rows, *sums)])
     table = table[table[:, 0] > 0]
     starts, start, held = [], 0, 0
@@ -228,23 +235,38 @@ def _merge(bins: Array, floor: int, rows: Array, *sums: Array) -> Array:
 def _calibrate(
     rows: Array, claimed: Array, came_true: Array, floor: int
 ) -> list[tuple[int, float, int]]:
+    """ClassTally.calibration, from items that are single rows or groups of them.
+
+    An item has `rows` rows, whose probabilities sum to `claimed`, and of which `came_true` did.
+    """
+    # The 1e-9 keeps a probability on a bin's lower edge from being rounded into the bin below.
     bins = np.clip(claimed / rows * CALIBRATION_BINS + 1e-9, 0, CALIBRATION_BINS - 1).astype(int)
     groups = _merge(bins, floor, rows, claimed, came_true)
     return [(int(n), float(total), int(hits)) for n, total, hits in groups]
 
 
 def _rank(scores: Array, member: Array, floor: int) -> Ranking:
+    """How one class's probabilities, `scores`, rank its rows (the mask `member`) above the rest.
+
+    Score bins of under `floor` rows are merged, and reported at the bin of their mean score.
+    """
+
     def histogram(values: Array) -> Histogram:
         groups = _merge(_SCORE_EDGES.searchsorted(values), floor, np.ones(len(values)), values)
         return [(int(_SCORE_EDGES.searchsorted(total / n)), int(n)) for n, total in groups.tolist()]
 
     inside, outside = scores[member], np.sort(scores[~member])
+    # Counts each lower score outside twice and each equal one once, so a tie is half a pair.
     twice = outside.searchsorted(inside, "left") + outside.searchsorted(inside, "right")
     return Ranking(histogram(inside), histogram(outside), float(twice.sum() / 2))
 
 
 def _join(parts: Sequence[Ranking]) -> Ranking:
-    """Pairs of rows from one part stay exact; pairs across parts are ordered by their bins."""
+    """One ranking of all the parts' rows.
+
+    Pairs of rows from one part stay exact. Pairs across parts are ordered by their bins, and count
+    half within one bin.
+    """
     inside, outside = np.zeros((2, len(parts), SCORE_BINS))
     for i, part in enumerate(parts):
         for dense, bins in ((inside[i], part.inside), (outside[i], part.outside)):
