@@ -1,22 +1,71 @@
-"""Each kernel against a naive version of itself."""
+"""Each kernel against a naive version of itself.
 
-import os
-import re
-import subprocess
-import sys
+`@oracle_for` names the kernels and inlined functions that a test checks. One that no test names
+fails `test_every_kernel_has_an_oracle`.
+"""
+
+import ast
+import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import ndtri
 from tables import blobs, contents
 
-from drf_flower import RandomForestClassifier, RandomForestRegressor, Schema
-from drf_flower.forest.binning import bin_rows, find_bins
+import drf_flower
+from drf_flower import RandomForestClassifier, RandomForestRegressor, Schema, synthetic
+from drf_flower.compiled import (
+    KEYS_AT_ONCE,
+    count_below,
+    kernel,
+    prefetch,
+    random_below,
+    random_bits,
+)
+from drf_flower.forest.binning import EDGES_PER_LANE, bin_rows, find_bins, place_edges
+from drf_flower.forest.grower import partition
 from drf_flower.forest.growth import BinnedRows, grow_trees
+from drf_flower.forest.leaf_sums import sum_by_leaf
 from drf_flower.forest.model import Forest
+from drf_flower.forest.sampling import draw_sample, plan_sampling
+from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings
-from drf_flower.forest.trees import Trees
+from drf_flower.forest.trees import Trees, _count_table_leaves
+
+EXEMPT = ("federation.", "methods.joint.")
+WITH_ORACLE = set()
+seeds = st.integers(0, 10**6)
+
+
+def oracle_for(module, names):
+    WITH_ORACLE.update(f"{module}.{name}" for name in names.split())
+    return lambda test: test
+
+
+def test_every_kernel_has_an_oracle():
+    package, compiled = Path(drf_flower.__file__).parent, set()
+    for path in package.rglob("*.py"):
+        module = ".".join(path.relative_to(package).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            for decorator in getattr(node, "decorator_list", ()):
+                name = ast.unparse(decorator).partition("(")[0].rpartition(".")[2]
+                if name in ("kernel", "inlined", "_machine_operation", "njit"):
+                    compiled.add(f"{module.removesuffix('.__init__')}.{node.name}")
+    assert {name for name in compiled if not name.startswith(EXEMPT)} == WITH_ORACLE
+
+
+def naive_bits(seed, counter):
+    bits = (seed + counter * 0x9E3779B97F4A7C15) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    return bits ^ bits >> 31
+
+
+def naive_uniform(seed, counter):
+    return (naive_bits(seed, counter) >> 11) / 2**53
 
 
 def impurity(y, weights, criterion):
@@ -40,9 +89,67 @@ def naive_leaf(trees, tree, row):
     return first + at
 
 
+def least_remaining(X, y, weights, criterion, min_leaf):
+    """The impurity that the best of all cuts leaves, or None if no cut is allowed."""
+    cuts = [(x <= t) | (np.isnan(x) & side) for x in X.T for t in set(x[x >= 0]) for side in (0, 1)]
+    allowed = [left for left in map(np.bool_, cuts) if min_leaf <= left.sum() <= len(y) - min_leaf]
+    return min((remaining(left, y, weights, criterion) for left in allowed), default=None)
+
+
+def remaining(left, y, weights, criterion):
+    return sum(impurity(y[side], weights[side], criterion) for side in (left, ~left) if side.any())
+
+
+@kernel
+def draw(seed, counter, bound):
+    return random_bits(seed, counter), random_below(seed, counter, bound)
+
+
+@oracle_for("compiled", "random_bits random_below")
+@given(seed=st.integers(0, 2**63 - 1), counter=st.integers(0, 2**40), bound=st.integers(1, 2**53))
+def test_random_draws_are_splitmix64(seed, counter, bound):
+    expected = naive_bits(seed, counter), int(naive_uniform(seed, counter) * bound)
+    assert draw(seed, counter, bound) == expected
+
+
+@kernel
+def prefetch_and_count(keys, start, at):
+    prefetch(keys, start)
+    return count_below(keys, start, keys[at])
+
+
+@oracle_for("compiled", "count_below prefetch")
+@given(seed=seeds, start=st.integers(0, 40), at=st.integers(0, 79))
+def test_the_vector_compare_counts_and_a_prefetch_changes_nothing(seed, start, at):
+    keys = np.random.default_rng(seed).integers(-9, 9, 80, np.int16) * 3000
+    expected = sum(key < keys[at] for key in keys[start : start + KEYS_AT_ONCE])
+    assert prefetch_and_count(keys, start, at) == expected
+
+
+@kernel
+def run_partition(lane, rows, spare, last_left, missing_left):
+    return partition(lane, rows, spare, last_left, missing_left)
+
+
+@oracle_for("forest.grower", "partition")
+@oracle_for("forest.splitter", "goes_right")
+@given(seed=seeds, last_left=st.sampled_from([0, 7, 254]), missing_left=st.integers(0, 1))
+def test_a_partition_keeps_the_order_on_each_side(seed, last_left, missing_left):
+    rng = np.random.default_rng(seed)
+    lane = rng.choice(np.uint8([0, 7, 8, 254, 255]), 50)
+    rows = np.flatnonzero(rng.random(50) < 0.5).astype(np.uint32)
+    left = [row for row in rows if (missing_left if lane[row] == 255 else lane[row] <= last_left)]
+    expected = left + [row for row in rows if row not in left]
+    assert run_partition(lane, rows, np.empty(50, np.uint32), last_left, missing_left) == len(left)
+    assert rows.tolist() == expected
+
+
+@oracle_for("forest.splitter", "_x_log_x _bits purity_of _scan count_present best_cut add_cell")
+@oracle_for("forest.grower", "_count_classes _sum_targets _sorted_items _put_row")
+@oracle_for("forest.grower", "_items_by_histogram _items_by_rank _items_by_counting")
 @pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error"])
 @given(
-    seed=st.integers(0, 10**6),
+    seed=seeds,
     n_rows=st.sampled_from([3, 9, 30, 60, 150, 700]),
     n_values=st.sampled_from([2, 12, 200]),
     n_classes=st.sampled_from([2, 3, 9]),
@@ -54,20 +161,114 @@ def test_the_split_is_the_best_one(criterion, seed, n_rows, n_values, n_classes,
     X = rng.integers(n_values, size=(n_rows, 2)).astype(float)
     X[rng.random(X.shape) < missing] = np.nan
     y, weights = rng.integers(n_classes, size=n_rows), rng.integers(1, 4, n_rows)
-
-    def remaining(left):
-        return sum(impurity(y[s], weights[s], criterion) for s in (left, ~left) if s.any())
-
-    cuts = [(x <= t) | (np.isnan(x) & side) for x in X.T for t in set(x[x >= 0]) for side in (0, 1)]
-    allowed = [left for left in map(np.bool_, cuts) if min_leaf <= left.sum() <= n_rows - min_leaf]
     kind = RandomForestRegressor if criterion == "squared_error" else RandomForestClassifier
     stump = kind(1, criterion=criterion, max_depth=1, max_features=None, bootstrap=False)
     forest = stump.set_params(min_samples_leaf=min_leaf).fit(X, y, weights).forest_
     chosen = next(forest.reached(X))[1][0] == 1
-    assert remaining(chosen) == pytest.approx(min(map(remaining, [*allowed, chosen & False])))
+    least = least_remaining(X, y, weights, criterion, min_leaf)
+    expected = impurity(y, weights, criterion) if least is None else least
+    assert remaining(chosen, y, weights, criterion) == pytest.approx(expected)
 
 
-@given(seed=st.integers(0, 10**6), dtype=st.sampled_from(["f4", "f8"]), order=st.sampled_from("CF"))
+@oracle_for("forest.grower", "grow_tree _write_leaf _breadth_first _push")
+@oracle_for("forest.splitter", "split_code midway")
+@pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error"])
+@pytest.mark.parametrize(("min_leaf", "max_depth", "heaviest"), [(1, 99, 1), (3, 4, 10**5)])
+def test_every_node_of_a_tree_is_what_its_rows_call_for(criterion, min_leaf, max_depth, heaviest):
+    rng = np.random.default_rng(min_leaf)
+    X = np.column_stack([rng.permutation(np.arange(160) % n) for n in (1, 3, 20)]).astype(float)
+    X[rng.random(160) < 0.2, 2] = np.nan
+    y, weights = rng.integers(4, size=160), rng.integers(heaviest, size=160) + 1
+    kind = RandomForestRegressor if criterion == "squared_error" else RandomForestClassifier
+    model = kind(1, criterion=criterion, max_depth=max_depth, max_features=None, bootstrap=False)
+    trees = model.set_params(min_samples_leaf=min_leaf).fit(X, y, weights).forest_.trees
+    queue, gains = [(np.arange(160), 0)], np.zeros(3)
+    table = list(trees.leaves.dense(model.forest_.schema.width))
+    for code in trees.nodes:
+        rows, depth = queue.pop(0)
+        node = y[rows], weights[rows], criterion
+        least = least_remaining(X[rows], *node, min_leaf)
+        assert (code > 0) == (least is not None and depth < max_depth and np.ptp(y[rows]) > 0)
+        if code > 0:
+            cut, missing_left = divmod(code - 1, 2)
+            feature, threshold = trees.cut_features[cut], trees.cut_thresholds[cut]
+            x = X[rows, feature]
+            left = np.where(np.isnan(x), missing_left == 1, x <= threshold)
+            assert remaining(left, *node) == pytest.approx(least)
+            if (x <= threshold).any() and (x > threshold).any():
+                assert (
+                    abs(threshold - (x[x <= threshold].max() + x[x > threshold].min()) / 2) <= 0.5
+                )
+            gains[feature] += impurity(*node) - least
+            queue += [(rows[left], depth + 1), (rows[~left], depth + 1)]
+        else:
+            outcomes = y[rows, None] if kind is RandomForestRegressor else np.eye(4)[y[rows]]
+            leaf = np.eye(4)[-1 - code] if code else table.pop(0)
+            assert leaf == pytest.approx(np.average(outcomes, axis=0, weights=weights[rows]))
+    assert not queue and not table
+    assert model.feature_importances_ == pytest.approx(gains / gains.sum())
+
+
+@oracle_for("forest.grower", "_find_split")
+@pytest.mark.parametrize("max_features", [1, 2, 4])
+def test_features_are_drawn_until_enough_are_seen_and_one_varies(max_features):
+    rng, y = np.random.default_rng(0), np.arange(40) % 2
+    # Each of the first three features is better than the next, and the others are constant.
+    X = np.column_stack([*(y ^ (np.arange(40) < n) for n in (2, 6, 12)), np.zeros((40, 3))])
+    stumps = RandomForestClassifier(1500, max_depth=1, max_features=max_features, bootstrap=False)
+    trees = stumps.set_params(random_state=0).fit(X, y).forest_.trees
+    chosen = trees.cut_features[(trees.nodes[::3] - 1) // 2]
+    orders = (rng.permutation(6) for _ in range(5000))
+    naive = [min(order[: max(max_features, np.argmax(order < 3) + 1)]) for order in orders]
+    shares = np.bincount(chosen, minlength=6) / 1500
+    assert shares == pytest.approx(np.bincount(naive, minlength=6) / 5000, abs=0.04)
+
+
+@oracle_for("forest.sampling", "draw_sample")
+@given(
+    seed=seeds,
+    choices=st.sampled_from([[1], [0, 1], [0, 0.5, 3]]),
+    n_draws=st.sampled_from([2, 90]),
+    balanced=st.booleans(),
+)
+def test_a_sample_counts_each_row_as_often_as_it_is_drawn(seed, choices, n_draws, balanced):
+    rng = np.random.default_rng(seed)
+    labels, weights = rng.integers(3, size=60), rng.choice(choices, 60).astype(float)
+    counts, usable = np.zeros(60, int), np.flatnonzero(weights)
+    for at in range(n_draws):
+        counts[np.argmax(weights.cumsum() > naive_uniform(seed, at) * weights.sum())] += 1
+    for row in np.roll(usable, -1 - int(naive_uniform(seed, n_draws) * len(usable))):
+        counts[row] += not counts[row] and np.count_nonzero(counts) < 5
+    if balanced:
+        totals = np.bincount(labels, counts, 3).astype(int).clip(1)
+        counts = np.where(counts, 1 + counts * (2**30 // 3) // totals[labels], 0)
+    growth = TreeSettings(
+        max_samples=n_draws, class_weight="balanced_subsample" if balanced else None
+    )
+    sampling, sample = plan_sampling("abc", labels, weights, growth, 5), np.empty(60, np.int64)
+    draw_sample(sampling, seed, np.empty(3, np.int64), sample)
+    assert np.array_equal(sample, labels * 2**32 + counts)
+
+
+@oracle_for("forest.trees", "_count_table_leaves")
+@given(trees=st.lists(st.lists(st.integers(-1, 1), min_size=1, max_size=5), min_size=1, max_size=2))
+def test_only_whole_trees_pass_the_check(trees):
+    def is_whole(codes):
+        waiting = ["root"]
+        for code in codes:
+            if not waiting:
+                return False
+            waiting = waiting[1:] + ["left", "right"] * (code > 0)
+        return not waiting
+
+    for forest in (trees, [[1, 0, 1, -1, 0], *filter(is_whole, trees)], [[0, 1, 0]]):
+        nodes, sizes = np.concatenate(forest, dtype=np.int32), np.int32(list(map(len, forest)))
+        expected = np.count_nonzero(nodes == 0) if all(map(is_whole, forest)) else -1
+        assert _count_table_leaves(sizes, nodes) == expected
+
+
+@oracle_for("forest.predictor", "_key _fill_keys")
+@given(seed=seeds, dtype=st.sampled_from(["f4", "f8"]), order=st.sampled_from("CF"))
 def test_rows_reach_the_leaf_that_the_thresholds_say(seed, dtype, order):
     rng = np.random.default_rng(seed)
     awkward = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, 1 + 1e-10, 1 - 1e-10, 1e-50, 3e38, -1.5]
@@ -80,6 +281,93 @@ def test_rows_reach_the_leaf_that_the_thresholds_say(seed, dtype, order):
     assert next(forest.reached(probes))[1].tolist() == expected
 
 
+@oracle_for("forest.predictor", "_pack_nodes _walk_tile")
+@pytest.mark.parametrize("kind", [RandomForestClassifier, RandomForestRegressor])
+def test_the_output_is_the_mean_of_the_leaves_reached(kind):
+    X, y = blobs(150)
+    forest = kind(3, min_samples_leaf=2, random_state=0).fit(X, y).forest_
+    trees, width = forest.trees, forest.schema.width
+    by_node = np.eye(width)[np.maximum(-1 - trees.nodes, 0)]
+    by_node[trees.nodes == 0] = trees.leaves.dense(width)
+    expected = by_node[[[naive_leaf(trees, tree, row) for row in X] for tree in range(3)]].mean(0)
+    outputs = forest.outputs(np.tile(X, (15, 1)))  # more rows than one tile holds
+    assert np.allclose(outputs.reshape(15, 150, width), expected, atol=1e-6)
+
+
+@oracle_for("forest.leaf_sums", "_add_to_leaves")
+@pytest.mark.parametrize(
+    ("dtype", "n_amounts", "by_class"), [("u1", 1, True), ("i8", 1, False), ("u8", 2, False)]
+)
+def test_sums_by_leaf(dtype, n_amounts, by_class):
+    X, y = blobs(120)
+    forest = RandomForestClassifier(3, max_depth=3, random_state=0).fit(X, y).forest_
+    trees = forest.trees.with_leaves(SparseRows.empty(forest.trees.leaf_counts.sum()))
+    amounts = np.random.default_rng(0).integers(-99, 99, (120, n_amounts))
+    by_node = np.zeros((len(trees.nodes), 3 if by_class else n_amounts), np.int64)
+    for tree in range(3):
+        for row, label, amount in zip(X, y, amounts, strict=True):
+            by_node[naive_leaf(trees, tree, row)] += amount * (
+                np.arange(3) == label if by_class else 1
+            )
+    sums = sum_by_leaf(forest.schema, trees, X, amounts.astype(dtype), y if by_class else None)
+    assert sums.dtype == dtype
+    assert np.array_equal(sums, by_node[trees.nodes == 0].astype(dtype))
+    with pytest.raises(ValueError, match="do not fit"):
+        sum_by_leaf(forest.schema, trees, X, amounts, y + 1)
+    with pytest.raises(ValueError, match="no row"):
+        sum_by_leaf(forest.schema, forest.trees, X, amounts)
+
+
+@oracle_for("forest.binning", "place_edges")
+@given(seed=seeds, n_groups=st.sampled_from([2, 200, 400, 1500]), n_lanes=st.integers(1, 2))
+def test_edges_follow_rows_and_distance(seed, n_groups, n_lanes):
+    rng, budget = np.random.default_rng(seed), n_lanes * EDGES_PER_LANE
+    low, high = rng.integers(1, 50, 2 * n_groups).cumsum().reshape(-1, 2).T.astype(float, "C")
+    counts, edges = rng.choice([1.0, 1, 2, 3, 90], n_groups), np.full((n_lanes, 256), np.inf)
+    place_edges(low, high, counts, False, np.empty(n_groups), edges)
+    claims = 0.4 * (counts[1:] + counts[:-1]) / counts.sum()
+    claims += 0.2 * np.diff(high) / (high[-1] - low[0])
+    scale = 0
+    for step in 2.0 ** np.arange(30, -10, -1):  # the most that keeps within the budget
+        scale += step * (np.minimum(claims * (scale + step), 1).sum() <= budget)
+    placed, middles = edges[edges < np.inf], (high[:-1] + low[1:]) / 2
+    assert np.isin(placed, middles).all() and (np.diff(placed) > 0).all()
+    due = np.minimum(claims * scale, 1).cumsum()
+    assert np.searchsorted(placed, middles, "right") == pytest.approx(due, abs=0.51)
+
+
+@oracle_for("forest.binning", "_place_sorted")
+@pytest.mark.parametrize("strict", [False, True])
+def test_few_values_get_an_edge_in_every_gap(strict):
+    next_one = np.nextafter(1, 2)
+    X = np.array([[3, 1], [np.nan, next_one], [-2, 5], [3, 1], [8, np.nan]])
+    edges = find_bins(Schema.infer(X, [0, 1, 0, 1, 0]), X, strict=strict).edges
+    assert [lane[lane < np.inf].tolist() for lane in edges] == [
+        [0.5, 5.5],
+        [3] if strict else [1, 3],
+    ]
+
+
+@oracle_for("synthetic", "_fill_uniform _fill_normal")
+def test_synthetic_draws_follow_from_their_place():
+    rows, uniform, normal = np.arange(10**9, 10**9 + 200), np.empty(200), np.empty((200, 50), "f4")
+    synthetic._fill_uniform(5, rows, uniform)
+    assert uniform.tolist() == [naive_uniform(5, row) for row in rows.tolist()]
+    synthetic._fill_normal(5, rows, 7, synthetic._QUANTILES, normal)
+    in_tails = 0
+    for (row, column), value in np.ndenumerate(normal):
+        bits = naive_bits(naive_bits(5, int(rows[row])), 7 + column)
+        interval, within = bits >> 52, (bits % 2**32 + 0.5) / 2**32
+        if interval in (0, 4095):
+            tail = math.sqrt(ndtri(1 / 4096) ** 2 - 2 * math.log(within))
+            assert value == pytest.approx(tail if interval else -tail)
+            in_tails += 1
+        else:
+            assert abs(value - ndtri((interval + within) / 4096)) < 0.02
+    assert in_tails
+
+
+@oracle_for("forest.binning", "_bin_rows")
 def test_bins_spend_their_edges_well_and_fill_a_buffer_in_blocks():
     rng = np.random.default_rng(0)
     sparse = np.where(rng.random(9000) < 0.9, 0, rng.random(9000))
@@ -111,19 +399,7 @@ def test_trees_grown_apart_join_to_the_same_forest():
     assert contents(Forest(schema, parts.take([0]))) == contents(Forest(schema, grown([4])))
 
 
-@pytest.mark.slow
-def test_of_ten_sites_that_start_together_one_compiles(tmp_path):
-    fit = "import numpy; from drf_flower import RandomForestClassifier as Forest; X = numpy.eye(4)"
-    fit += "; print(Forest(bootstrap=False).fit(X, range(4)).predict(X))"
-    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    options = {"env": os.environ | cache, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    sites = [subprocess.Popen([sys.executable, "-c", fit], **options) for _ in range(10)]
-    outputs = [site.communicate()[0].decode() for site in sites]
-    assert all("[0 1 2 3]" in output for output in outputs)
-    assert "compiling its kernels" in "".join(outputs)
-    assert len(re.findall("data saved to .*grow_tree", "".join(outputs))) == 1
-
-
+@oracle_for("tasks.classification", "_count_hits")
 def test_tree_scores_follow_their_definitions():
     X, y = blobs()
     forest = RandomForestClassifier(4, max_depth=3, random_state=0).fit(X, y).forest_

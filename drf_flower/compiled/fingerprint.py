@@ -10,12 +10,15 @@ from typing import Any
 import numba
 import numpy as np
 
+# It holds the compiler's options and the machine operations, which every kernel depends on.
+_COMPILER_SOURCE = Path(__file__).with_name("__init__.py").read_bytes()
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+
+def _code_within(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _code_within(constant)
 
 
 def _ingredients(value: Any, seen: set[Any]) -> Iterator[bytes]:
@@ -23,8 +26,12 @@ def _ingredients(value: Any, seen: set[Any]) -> Iterator[bytes]:
     function = getattr(value, "py_func", None)
     if function is not None and function not in seen:
         seen.add(function)
-        yield Path(function.__code__.co_filename).read_bytes()
-        names, scope = list(_names_in(function.__code__)), function.__globals__
+        # Bytecode and not source, since the file may have changed since it was imported.
+        names, scope = list[str](), function.__globals__
+        for code in _code_within(function.__code__):
+            literals = [item for item in code.co_consts if not isinstance(item, CodeType)]
+            yield code.co_code + repr((literals, code.co_names)).encode()
+            names += code.co_names
         used = [scope[name] for name in names if name in scope]
         modules = [vars(module) for module in used if inspect.ismodule(module)]
         used += [module[name] for module in modules for name in names if name in module]
@@ -36,8 +43,10 @@ def _ingredients(value: Any, seen: set[Any]) -> Iterator[bytes]:
     elif isinstance(value, tuple):
         for item in value:
             yield from _ingredients(item, seen)
-    elif isinstance(value, int | float | str | np.generic | np.ndarray):
-        yield np.asarray(value).tobytes()
+    elif isinstance(value, int | float | str | np.generic):
+        yield repr(value).encode()
+    elif isinstance(value, np.ndarray):
+        yield value.tobytes()
 
 
 def fingerprint(dispatcher: Any) -> int:
@@ -46,9 +55,7 @@ def fingerprint(dispatcher: Any) -> int:
     numba's cache watches only the kernel's own file. It would miss a change in a function, a
     constant or a named tuple from another file, and it ignores whether bounds are checked.
     """
-    # __init__.py holds the compiler's options and the machine operations.
-    shared = Path(__file__).with_name("__init__.py").read_bytes()
-    checksum = zlib.crc32(shared, bool(numba.config.BOUNDSCHECK))
+    checksum = zlib.crc32(_COMPILER_SOURCE, bool(numba.config.BOUNDSCHECK))
     for ingredient in _ingredients(dispatcher, set()):
         checksum = zlib.crc32(ingredient, checksum)
     return checksum
