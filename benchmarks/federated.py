@@ -15,9 +15,10 @@ from sklearn.model_selection import RepeatedStratifiedKFold
 from benchmarks import datasets
 from benchmarks.timing import print_table
 from drf_flower import SitePolicy, federate, partition
-from drf_flower.federation.local import make_sites, run_locally
-from drf_flower.federation.plan import POLICIES, Plan
 from drf_flower.forest.estimators import as_estimator
+from drf_flower.local import make_sites, run_locally
+from drf_flower.methods.merge.coordinator import POLICIES
+from drf_flower.study import Study
 
 
 def partitions(X, y, regression):
@@ -42,7 +43,7 @@ def compare(name, X, y, seed):
     for label, parts in partitions(X.iloc[train], y[train], regression).items():
         sites = [(X.iloc[train[rows]], y[train[rows]]) for rows in parts]
         validation = X.iloc[ranking], y[ranking]
-        plan = Plan.of(POLICIES, n_estimators=20, validation=validation, **settings)
+        plan = Study.of(POLICIES, n_estimators=20, validation=validation, **settings)
         merged = run_locally(make_sites(sites, None, -1), plan).forests.values()
         best = max(as_estimator(forest).score(X.iloc[test], y[test]) for forest in merged)
         refit = federate(sites, "refit", n_estimators=10, **settings)

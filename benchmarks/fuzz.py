@@ -24,13 +24,15 @@ from drf_flower import (
     SitePolicy,
     packet,
 )
-from drf_flower.federation import agreement, merging, run
+from drf_flower.federation import agreement, run
 from drf_flower.federation.coordinator import Coordinator
-from drf_flower.federation.local import make_sites
-from drf_flower.federation.messages import Ask
-from drf_flower.federation.plan import Plan
+from drf_flower.federation.site import read_ask
 from drf_flower.forest import model, storage, trees
-from drf_flower.packet import Packet, pack, unpack
+from drf_flower.local import make_sites
+from drf_flower.methods import METHODS
+from drf_flower.methods.merge import coordinator as merging
+from drf_flower.packet import Packet, pack
+from drf_flower.study import Study
 from drf_flower.tasks import class_tally, tally
 
 TYPES = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]
@@ -38,7 +40,7 @@ RNG = np.random.default_rng(0)
 X = pd.DataFrame({"a": RNG.normal(size=60), "b": RNG.choice(["p", "q", None], 60)})
 Y = RNG.integers(3, size=60)
 PLANS = [
-    Plan.of(method, n_estimators=2, max_depth=2, random_state=0, evaluate=True, n_jobs=1, **more)
+    Study.of(method, n_estimators=2, max_depth=2, random_state=0, evaluate=True, n_jobs=1, **more)
     for method in ("rf_s_dts_wa", "refit", "joint")
     for more in ({"voting": "wv"} if "rf" in method else {}, {"task": "regression"})
 ]
@@ -66,7 +68,7 @@ def edited(source, original):
 
 def carry(plan, answer):
     sites = make_sites([(X[:30], Y[:30]), (X[30:], Y[30:])], SitePolicy.open(), 1)
-    coordinator, step = Coordinator(plan), 0
+    coordinator, step = Coordinator(plan, METHODS), 0
     while (request := coordinator.request) is not None:
         nodes = coordinator.nodes or range(2)
         coordinator.receive([(at, answer(step, at, sites[at], request)) for at in nodes])
@@ -115,7 +117,7 @@ def fuzz_request(source):
             return site.reply(request)
         try:
             changed = edited(source, request)
-            return site.reply(changed, unpack(changed, Ask))
+            return site.reply(changed, read_ask(changed, METHODS))
         except (ValueError, TypeError):
             return "refused"
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from benchmarks.datasets import real, split, take
 from drf_flower import Schema, SitePolicy, federate
-from drf_flower.federation.local import run_locally
-from drf_flower.federation.plan import Plan
-from drf_flower.federation.private_site import OwnPrivacy
 from drf_flower.federation.site import Site
+from drf_flower.federation.spending import OwnPrivacy
 from drf_flower.forest.estimators import as_estimator
+from drf_flower.local import run_locally
+from drf_flower.methods import METHODS
 from drf_flower.partition import uniform
 from drf_flower.privacy.budget import Privacy
+from drf_flower.study import Study
 
 
 def private(tables, epsilon, schema, n_jobs):
@@ -27,8 +28,11 @@ def merged(tables, epsilon, schema, n_jobs):
 def diffprivlib(tables, epsilon, schema, n_jobs):
     """Each site's forest at diffprivlib's defaults, 10 trees of depth 5, merged."""
     own = OwnPrivacy(Privacy(epsilon), "diffprivlib")
-    sites = [Site(at, *pair, SitePolicy.open(), own_privacy=own) for at, pair in enumerate(tables)]
-    plan = Plan.of("all", epsilon=epsilon, schema=schema, n_jobs=n_jobs)
+    sites = [
+        Site(at, *pair, SitePolicy.open(), METHODS, own_privacy=own)
+        for at, pair in enumerate(tables)
+    ]
+    plan = Study.of("all", epsilon=epsilon, schema=schema, n_jobs=n_jobs)
     return as_estimator(run_locally(sites, plan).forests["all"], n_jobs)
 
 

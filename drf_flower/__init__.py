@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from drf_flower.federation.local import federate
     from drf_flower.federation.policy import SitePolicy
     from drf_flower.forest.estimators import (
         RandomForestClassifier,
@@ -12,13 +11,16 @@ if TYPE_CHECKING:
         from_sklearn,
         load,
     )
+    from drf_flower.local import federate
     from drf_flower.schema import Schema
+    from drf_flower.study import Study
 
 __all__ = [
     "RandomForestClassifier",
     "RandomForestRegressor",
     "Schema",
     "SitePolicy",
+    "Study",
     "federate",
     "from_sklearn",
     "load",
@@ -27,7 +29,8 @@ __all__ = [
 _HOMES = {
     "Schema": "schema",
     "SitePolicy": "federation.policy",
-    "federate": "federation.local",
+    "Study": "study",
+    "federate": "local",
 }
 
 

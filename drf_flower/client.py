@@ -13,16 +13,16 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 from flwr.compat.common import recorddict_compat as records
 
-from drf_flower.federation.messages import Answer, Evaluation
 from drf_flower.federation.policy import SitePolicy
-from drf_flower.federation.private_site import Engine, OwnPrivacy
-from drf_flower.federation.site import RunState, Site
-from drf_flower.packet import Packet, pack, unpack
+from drf_flower.federation.protocol import Evaluation
+from drf_flower.federation.site import Site
+from drf_flower.federation.spending import Engine, OwnPrivacy
+from drf_flower.methods import METHODS
+from drf_flower.packet import Packet, unpack
 from drf_flower.privacy.budget import DEFAULT_DELTA, Privacy
 from drf_flower.privacy.diffprivlib_forest import require_diffprivlib
 from drf_flower.privacy.sketch import check_schema
 from drf_flower.schema import Schema
-from drf_flower.seeds import derive_seed
 from drf_flower.table.reading import Reading
 
 KEY = "drf-flower"  # of a packet's header in config and metrics, and of our state in the context
@@ -89,9 +89,14 @@ class ForestClient(NumPyClient):
             # A name that changed with one row would show that the row is there.
             private = private or bool(self._own_privacy or self._policy.budget)
             labels = [] if private else np.asarray(self._table[1]).tolist()
-            name = f"site-{derive_seed(labels, secret=self._policy.load_secret()) % 16**8:08x}"
+            name = self._policy.pseudonym(labels)
         return Site(
-            name, *self._table, self._policy, own_privacy=self._own_privacy, **self._options
+            name,
+            *self._table,
+            self._policy,
+            METHODS,
+            own_privacy=self._own_privacy,
+            **self._options,
         )
 
     def _reply(self, request: Packet) -> Packet:
@@ -105,11 +110,12 @@ class ForestClient(NumPyClient):
         if context is None:
             return site.reply(request)
         # Each message may meet a new process, so the run's state lives in the context.
-        site.state = RunState()
+        saved = None
         if KEY in context.state.array_records:
             header, *arrays = context.state.array_records[KEY].to_numpy_ndarrays()
-            site.state = unpack(Packet(header.tobytes(), arrays), RunState)
-        answer, state = site.reply(request), pack(site.state)
+            saved = Packet(header.tobytes(), arrays)
+        site.load_state(saved)
+        answer, state = site.reply(request), site.save_state()
         kept = [np.frombuffer(state.header, np.uint8), *state.arrays]
         context.state[KEY] = ArrayRecord({str(at): Array(array) for at, array in enumerate(kept)})
         return answer
@@ -126,8 +132,8 @@ class ForestClient(NumPyClient):
     ) -> tuple[float, int, dict[str, Scalar]]:
         """The final model. The loss is its mean squared error on the site's test rows."""
         answer = self._reply(packet_from(parameters, config))
-        reply = unpack(answer, Answer).reply
-        if not isinstance(reply, Evaluation) or not reply.federated or not reply.federated.rows:
+        reply = self._sites[_is_private(packet_from(parameters, config))].last_reply
+        if not isinstance(reply, Evaluation) or not reply.federated.rows:
             return 0.0, 0, scalars_of(answer)
         counts = reply.federated
         return counts.loss / counts.rows, counts.rows, {**counts.metrics(), **scalars_of(answer)}

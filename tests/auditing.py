@@ -6,15 +6,17 @@ from unittest import mock
 import numpy as np
 from msgspec.structs import replace
 from scipy.stats import beta
+from wire import reply
 
 from drf_flower import Schema, SitePolicy
-from drf_flower.federation.messages import PROTOCOL, Answer, Ask, Grow, Release
-from drf_flower.federation.private_site import OwnPrivacy
 from drf_flower.federation.site import RunState, Site
+from drf_flower.federation.spending import OwnPrivacy
 from drf_flower.forest.model import Forest
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
-from drf_flower.packet import pack, unpack
+from drf_flower.methods import METHODS
+from drf_flower.methods.merge.messages import Grow
+from drf_flower.methods.private import Release
 from drf_flower.privacy import noise
 from drf_flower.privacy.boosting import boost
 from drf_flower.privacy.budget import Privacy
@@ -56,12 +58,8 @@ def noise_cut_to(share):
         yield
 
 
-def reply(site, request, schema=SCHEMA, run="run", **fields):
-    return unpack(site.reply(pack(Ask(PROTOCOL, run, 1, request, schema, **fields))), Answer).reply
-
-
 def _site(sample, **options):
-    return Site("a", sample.values, sample.labels, SitePolicy.open(), **options)
+    return Site("a", sample.values, sample.labels, SitePolicy.open(), METHODS, **options)
 
 
 def single_queries():
@@ -93,7 +91,9 @@ def audit_queries(queries, trials):
         weights = (exact_sums(WITH, query)[0] - exact).ravel() * query.rho / sensitivity**2
         copies = replace(query, trees=Trees.join([query.trees] * trials), rho=query.rho * trials)
         for own, sample in zip(scores, (WITHOUT, WITH), strict=True):
-            own += reply(_site(sample), Release(copies)).values.reshape(trials, -1) @ weights
+            own += (
+                reply(_site(sample), Release(copies), SCHEMA).values.reshape(trials, -1) @ weights
+            )
     return lower_bound(*scores)
 
 
@@ -102,7 +102,7 @@ def audit_local_forest(trials, engine="drf-flower", epsilon=CLAIM.epsilon):
 
     def belief(site):
         site.state = RunState()
-        trees = reply(site, Grow(1, TreeSettings(max_depth=1))).trees
+        trees = reply(site, Grow(1, TreeSettings(max_depth=1)), SCHEMA).trees
         return Forest(SCHEMA, trees).outputs(WITH.values[1:])[0, 1]
 
     own = OwnPrivacy(Privacy(epsilon), engine)

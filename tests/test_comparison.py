@@ -12,8 +12,8 @@ from drf_flower import RandomForestClassifier, load
 from drf_flower.experiments import comparison
 from drf_flower.experiments.comparison import best, compare, fit_alone, score, site_forests, write
 from drf_flower.experiments.split import PARTITIONS, Split, pool, sites_by_column
-from drf_flower.federation.local import make_sites, run_locally
-from drf_flower.federation.plan import Plan
+from drf_flower.local import make_sites, run_locally
+from drf_flower.study import Study
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,9 @@ def dealt(table, name, n_sites=4, feature="alcohol", task="classification"):
 
 
 def trained(split, methods):
-    plan = Plan.of(methods, 0, task=split.task, validation=split.validation, n_estimators=5)
+    plan = Study.of(
+        methods, random_state=0, task=split.task, validation=split.validation, n_estimators=5
+    )
     return run_locally(make_sites(split.train, None, 1), plan).forests, plan
 
 
@@ -90,7 +92,7 @@ def test_a_class_that_a_forest_never_met_counts_as_wrong(wine):
 
 
 def test_the_choice_follows_validation_rows_and_never_test_rows(wine):
-    split, plan = dealt(wine, "uniform"), Plan.of("all", 0, n_estimators=5)
+    split, plan = dealt(wine, "uniform"), Study.of("all", random_state=0, n_estimators=5)
     X, y = split.all_train
     forests = {"true": fit_alone((X, y), plan), "shifted": fit_alone((X, (y + 1) % 3), plan)}
     misled = replace(split, validation=(split.validation[0], (split.validation[1] + 1) % 3))

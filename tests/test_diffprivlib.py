@@ -1,13 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
-from auditing import SCHEMA, audit_local_forest, reply
+from auditing import SCHEMA, audit_local_forest
 from in_process_flower import grid_of, run_classic
+from wire import reply
 
 from drf_flower import Schema
 from drf_flower.client import DPForestClient
-from drf_flower.federation.messages import Grow
 from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.methods.merge.messages import Grow
 from drf_flower.strategies import ForestStrategy
 from drf_flower.table.columns import Column
 
@@ -53,7 +54,7 @@ def test_no_seed_reaches_it_and_no_rows_are_needed():
 
 def test_a_forest_too_deep_to_hold_is_refused():
     site = client(slice(9), SCHEMA, epsilon=1).make_site("a")
-    assert "past the limit" in reply(site, Grow(3, TreeSettings(max_depth=500))).reason
+    assert "past the limit" in reply(site, Grow(3, TreeSettings(max_depth=500)), SCHEMA).reason
 
 
 def test_the_audit_stays_under_the_claim_and_catches_weak_noise():

@@ -17,7 +17,7 @@ from drf_flower import RandomForestClassifier, federate, load
 from drf_flower.experiments import exp1, exp2, exp3, exp4, node, skellam
 from drf_flower.experiments.nodes import Nodes, server_app
 from drf_flower.experiments.settings import Settings
-from drf_flower.federation.plan import POLICIES
+from drf_flower.methods.merge.coordinator import POLICIES
 
 ROOT = Path(__file__).parents[1]
 APPS = ROOT / "simulations"

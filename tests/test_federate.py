@@ -5,15 +5,18 @@ import pandas as pd
 import pytest
 from msgspec.structs import replace
 from tables import blobs, contents, curve, deal, leaf_rows, patients
+from wire import answer_in, ask_in
 
 from drf_flower import SitePolicy, federate
 from drf_flower.federation.coordinator import Coordinator
-from drf_flower.federation.local import make_sites
-from drf_flower.federation.messages import Answer, Ask, SiteTrees
-from drf_flower.federation.plan import POLICIES, Plan
-from drf_flower.packet import Packet, pack, unpack
+from drf_flower.local import make_sites
+from drf_flower.methods import METHODS
+from drf_flower.methods.merge.coordinator import POLICIES
+from drf_flower.methods.merge.messages import SiteTrees
+from drf_flower.packet import Packet, pack
+from drf_flower.study import Study
 
-METHODS = (*POLICIES, "all", "refit", "joint")
+NAMES = (*POLICIES, "all", "refit", "joint")
 X, y = patients(900)
 NEW = patients(300, seed=1)
 
@@ -22,7 +25,7 @@ def train(sites, method="all", **settings):
     return federate(sites, method, **{"n_estimators": 8, "random_state": 0} | settings)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", NAMES)
 def test_every_method_learns_and_ignores_threads_and_column_order(method):
     sites = deal(X, y, 3)
     model = train(sites, method, validation=NEW, n_jobs=1)
@@ -38,7 +41,7 @@ def test_every_method_learns_and_ignores_threads_and_column_order(method):
     assert np.array_equal(reordered.predict_proba(NEW[0]), model.predict_proba(NEW[0]))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", NAMES)
 def test_every_method_does_regression(method):
     model = train(deal(*curve(), 3), method, task="regression", validation=curve(200, 1))
     assert model.score(*curve(seed=2)) > 0.9
@@ -138,8 +141,8 @@ def test_a_class_of_one_row_does_not_break_the_hold_out():
 def carry(tamper, policy=None, method="rf_s_dts_a", **settings):
     """A run of three sites, whose replies arrive backwards and pass through `tamper`."""
     sites = make_sites(deal(X, y, 3), policy, 1)
-    plan = Plan.of(method, n_estimators=4, min_samples_leaf=3, random_state=0, **settings)
-    coordinator = Coordinator(plan)
+    plan = Study.of(method, n_estimators=4, min_samples_leaf=3, random_state=0, **settings)
+    coordinator = Coordinator(plan, METHODS)
     while (request := coordinator.request) is not None:
         nodes = reversed(coordinator.nodes or range(3))
         coordinator.receive(
@@ -155,7 +158,7 @@ def test_the_order_of_replies_does_not_matter():
 
 def changed(**changes):
     def tamper(packet):
-        answer = unpack(packet, Answer)
+        answer = answer_in(packet)
         trees = answer.reply.trees
         trees = replace(trees, **{name: change(trees) for name, change in changes.items()})
         return pack(replace(answer, reply=replace(answer.reply, trees=trees)))
@@ -184,7 +187,7 @@ MALFORMED = {
 @pytest.mark.parametrize("fault", MALFORMED)
 def test_a_malformed_reply_is_dropped_and_the_run_goes_on(fault):
     def tamper(site, request, reply):
-        hit = site.name == "1" and isinstance(unpack(reply, Answer).reply, SiteTrees)
+        hit = site.name == "1" and isinstance(answer_in(reply).reply, SiteTrees)
         return MALFORMED[fault](reply) if hit else reply
 
     record = carry(tamper).federation
@@ -234,9 +237,9 @@ class TestGuardedPolicy:
     def test_the_hold_out_does_not_move_with_the_seed(self):
         def test_rows(seed):
             (site,) = make_sites([(X, y)], SitePolicy.guarded(), 1)
-            coordinator = Coordinator(Plan.of("all", random_state=seed))
+            coordinator = Coordinator(Study.of("all", random_state=seed), METHODS)
             coordinator.receive([(0, site.reply(coordinator.request))])
-            return site.encoded(unpack(coordinator.request, Ask)).test_rows
+            return site._rows_for(ask_in(coordinator.request)).test_rows
 
         assert np.array_equal(test_rows(1), test_rows(2))
         assert test_rows(1).mean() == pytest.approx(0.2, abs=0.01)
@@ -260,5 +263,5 @@ class TestGuardedPolicy:
 
     def test_no_cell_reaches_the_server_in_an_error(self):
         (site,) = make_sites([(X, [["secret cell", 1]] * len(X))], SitePolicy.guarded(), 1)
-        reply = site.reply(Coordinator(Plan.of("all")).request)
-        assert unpack(reply, Answer).reply.reason == "it met an error, which its own log explains"
+        reply = site.reply(Coordinator(Study.of("all"), METHODS).request)
+        assert answer_in(reply).reply.reason == "it met an error, which its own log explains"

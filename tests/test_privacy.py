@@ -12,23 +12,27 @@ from auditing import (
     audit_local_forest,
     audit_queries,
     noise_cut_to,
-    reply,
     single_queries,
 )
 from hypothesis import given
 from hypothesis import strategies as st
 from in_process_flower import grid_of, run_classic
 from msgspec.structs import replace
+from wire import answer_in, asking, reply
 
 from drf_flower import Schema, SitePolicy, federate, load
 from drf_flower.client import DPForestClient, ForestClient, packet_from, scalars_of
-from drf_flower.federation import messages as m
+from drf_flower.federation.fixed_point import Scale
+from drf_flower.federation.protocol import Delivered, Describe, Finish, Refusal
 from drf_flower.federation.site import Site
 from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
-from drf_flower.packet import pack, unpack
+from drf_flower.methods import METHODS
+from drf_flower.methods.merge.messages import Grow
+from drf_flower.methods.private import Noisy, Release
+from drf_flower.methods.refit.messages import SumLeaves
 from drf_flower.privacy import noise
 from drf_flower.privacy.budget import Cost, Ledger, Privacy
 from drf_flower.privacy.releases import PublicRows, Query, exact_sums
@@ -42,7 +46,7 @@ PUBLIC = Schema(
     (Column("age", bounds=(0.0, 100.0)), Column("ward", "category", ("west", "east"))),
     ("well", "ill"),
 )
-DESCRIBE, GROW = m.Describe("classification", ("all",)), m.Grow(10, TreeSettings(), any_size=True)
+DESCRIBE, GROW = Describe("classification", ("all",)), Grow(10, TreeSettings(), any_size=True)
 
 
 def patients(n_rows, seed=0):
@@ -60,7 +64,7 @@ def budgeted(folder, epsilon=1.0):
 
 
 def count(rho):
-    return m.Release(Query(one_leaf(), rho, by_class=False))
+    return Release(Query(one_leaf(), rho, by_class=False))
 
 
 def spent(folder, site="0"):
@@ -197,7 +201,7 @@ def test_one_row_moves_no_sum_past_its_sensitivity(n_classes, sizes, kind, sprea
 
 
 def test_a_malformed_query_is_refused_at_no_cost(tmp_path):
-    site, stump = Site("0", *TABLES[0], budgeted(tmp_path)), ladders([np.array([0.5])])
+    site, stump = Site("0", *TABLES[0], budgeted(tmp_path), METHODS), ladders([np.array([0.5])])
     good = Query(stump, 1e-3, model=stump, bias=(0.0, 0.0))
     for changes in (
         {"model": stump.with_leaves(SparseRows.of(np.full((2, 2), np.nan)))},
@@ -211,29 +215,30 @@ def test_a_malformed_query_is_refused_at_no_cost(tmp_path):
         {"trees": replace(stump, nodes=np.array([2, -1, 0]))},
         {"trees": replace(stump, nodes=np.array([2, 2, 0]))},
     ):
-        assert isinstance(reply(site, m.Release(replace(good, **changes)), PUBLIC), m.Refusal)
+        assert isinstance(reply(site, Release(replace(good, **changes)), PUBLIC), Refusal)
     assert spent(tmp_path).rho == 0
-    assert isinstance(reply(site, m.Release(good), PUBLIC), m.Noisy)
+    assert isinstance(reply(site, Release(good), PUBLIC), Noisy)
 
 
 def test_a_site_with_a_budget_answers_only_private_requests(tmp_path):
-    site = Site("0", *TABLES[0], SitePolicy.open(**vars(budgeted(tmp_path)) | {"allow": ["refit"]}))
-    leaves = m.SumLeaves(one_leaf(), 100, m.Scale())
-    refusal = m.Refusal("it answers only private requests")
+    site = Site(
+        "0", *TABLES[0], SitePolicy.open(**vars(budgeted(tmp_path)) | {"allow": ["refit"]}), METHODS
+    )
+    leaves = SumLeaves(one_leaf(), 100, Scale())
+    refusal = Refusal("it answers only private requests")
     for request in (DESCRIBE, GROW, leaves):
         assert reply(site, request, PUBLIC).reason == refusal.reason
     assert reply(site, leaves, PUBLIC, privacy=CLAIM).reason == refusal.reason
     forest = Forest(PUBLIC, one_leaf(), "softmax", (0.0, 0.0))
-    evaluation = reply(site, m.Finish(forest, GROW), PUBLIC, evaluating=True)
-    assert (evaluation.federated, evaluation.own) == (None, None)
+    assert isinstance(reply(site, Finish(forest, (1, TreeSettings())), PUBLIC), Delivered)
 
 
 def test_no_request_reaches_a_column_outside_the_sites_schema(tmp_path):
     X, y = TABLES[0]
-    site = Site("0", X.assign(salary=1.0), y, budgeted(tmp_path))
+    site = Site("0", X.assign(salary=1.0), y, budgeted(tmp_path), METHODS)
     wider = replace(PUBLIC, columns=(*PUBLIC.columns, Column("salary", bounds=(0.0, 2.0))))
     for schema in (wider, replace(wider, named=False)):
-        assert isinstance(reply(site, count(1e-3), schema), m.Refusal)
+        assert isinstance(reply(site, count(1e-3), schema), Refusal)
 
 
 def test_all_but_the_noise_is_the_same_for_any_rows():
@@ -244,10 +249,10 @@ def test_all_but_the_noise_is_the_same_for_any_rows():
     def seen(table):
         client, answers = ForestClient(*table), []
         for request in (DESCRIBE, count(1e-3)):
-            ask = pack(m.Ask(m.PROTOCOL, "run", 1, request, PUBLIC, privacy=CLAIM))
+            ask = asking(request, PUBLIC, privacy=CLAIM)
             arrays, *rest = client.fit(list(ask.arrays), scalars_of(ask))
             answers.append(rest)
-        assert isinstance(unpack(packet_from(arrays, rest[1]), m.Answer).reply, m.Noisy)
+        assert isinstance(answer_in(packet_from(arrays, rest[1])).reply, Noisy)
         return answers
 
     assert seen(tables[0]) == seen(tables[1]) == seen(tables[2])
@@ -256,15 +261,15 @@ def test_all_but_the_noise_is_the_same_for_any_rows():
 def test_a_guarded_site_gives_no_nearly_exact_counts(tmp_path):
     with pytest.raises(ValueError, match="limit of ε = 10"):
         federate(TABLES, "private", epsilon=1000, schema=PUBLIC, policy=SitePolicy())
-    site = Site("0", *TABLES[0], SitePolicy(folder=tmp_path))
+    site = Site("0", *TABLES[0], SitePolicy(folder=tmp_path), METHODS)
     kinds = [type(reply(site, count(1.0), PUBLIC)) for _ in range(2)]
-    assert kinds == [m.Noisy, m.Refusal] and spent(tmp_path).rho == 1
+    assert kinds == [Noisy, Refusal] and spent(tmp_path).rho == 1
 
 
 @pytest.mark.parametrize("content", ["", "{", '{"version": 2, "sites": {}}'])
 def test_a_ledger_that_cannot_be_read_stops_all_answers(content, tmp_path):
     (tmp_path / "ledger.json").write_text(content)
-    answer = reply(Site("0", *TABLES[0], budgeted(tmp_path)), count(1e-3), PUBLIC)
+    answer = reply(Site("0", *TABLES[0], budgeted(tmp_path), METHODS), count(1e-3), PUBLIC)
     assert str(tmp_path) not in answer.reason
     assert (tmp_path / "ledger.json").read_text() == content
 
@@ -272,7 +277,7 @@ def test_a_ledger_that_cannot_be_read_stops_all_answers(content, tmp_path):
 def test_the_charge_is_on_disk_before_any_noise_is_drawn(tmp_path, monkeypatch):
     monkeypatch.setattr(noise, "gaussian", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
-        reply(Site("0", *TABLES[0], budgeted(tmp_path)), count(0.01), PUBLIC)
+        reply(Site("0", *TABLES[0], budgeted(tmp_path), METHODS), count(0.01), PUBLIC)
     charges = {"0": {"run": {"rho": 0.01, "epsilon": None}}}
     assert json.loads((tmp_path / "ledger.json").read_text()) == {"version": 1, "sites": charges}
 
@@ -324,9 +329,9 @@ def test_one_site_without_privacy_voids_the_stated_guarantee():
 
 def test_a_dp_client_keeps_to_its_own_epsilon():
     site = DPForestClient(WITH.values, WITH.labels, epsilon=1, schema=SCHEMA).make_site("a")
-    assert reply(site, GROW, privacy=Privacy(5.0)).guarantee == (1, 1e-6)
+    assert reply(site, GROW, SCHEMA, privacy=Privacy(5.0)).guarantee == (1, 1e-6)
     for request in (GROW, count(0.01)):
-        assert "limit of ε = 1" in reply(site, request).reason
+        assert "limit of ε = 1" in reply(site, request, SCHEMA).reason
 
 
 @pytest.mark.slow

@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from sklearn.metrics import log_loss
 from tables import blobs, contents, curve, deal, leaf_rows, patients
 from test_federate import carry, train
+from wire import answer_in, ask_in
 
 from drf_flower import RandomForestClassifier, SitePolicy, strategies
 from drf_flower.client import ForestClient
-from drf_flower.federation import joint, refit
-from drf_flower.federation.messages import Answer, Ask, Sums
+from drf_flower.federation.protocol import Sums
 from drf_flower.federation.site import RunState
-from drf_flower.packet import pack, unpack
+from drf_flower.methods.joint import coordinator as joint
+from drf_flower.methods.refit import coordinator as refit
+from drf_flower.packet import pack
 from drf_flower.partition import dirichlet
 from drf_flower.strategies import message
 
@@ -86,7 +88,7 @@ def test_bounding_a_round_changes_only_the_number_of_rounds(method, monkeypatch)
     whole = train(sites, method, policy=policy, evaluate=True, **settings)
     monkeypatch.setattr(joint, "ROUND_BYTES", 200)
     monkeypatch.setattr(refit, "ROUND_BYTES", 200)
-    monkeypatch.setattr(joint, "_WAVE_BYTES", 10_000)
+    monkeypatch.setattr(joint, "_BATCH_BYTES", 10_000)
     classic, modern = (kind.ForestStrategy(method, **settings) for kind in (strategies, message))
     grids = [grid_of(lambda at: ForestClient(*sites[at], policy=policy), 3) for _ in range(2)]
     run_classic(classic, grids[0])
@@ -119,7 +121,7 @@ def test_the_server_sees_only_noise_but_gets_the_plain_model(method):
         inbox = []
 
         def record(site, request, reply):
-            if isinstance(sums := unpack(reply, Answer).reply, Sums):
+            if isinstance(sums := answer_in(reply).reply, Sums):
                 inbox.append(np.concatenate([vector.view(np.uint8) for vector in sums.vectors]))
             return reply
 
@@ -146,7 +148,7 @@ def test_a_guarded_site_sums_only_on_its_own_terms():
 
 def test_a_site_neither_repeats_a_round_nor_changes_its_peers():
     def probe(site, request, reply):
-        ask = unpack(request, Ask)
+        ask = ask_in(request)
         if ask.peers:
             assert b"answered this round" in site.reply(request).header
             others = {
@@ -185,7 +187,7 @@ def miscount(site, reply):
 )
 def test_a_fault_ends_joint_with_the_forest_so_far(fault, cause):
     def tamper(site, request, reply):
-        return fault(site, reply) if site.name == "1" and unpack(request, Ask).round == 9 else reply
+        return fault(site, reply) if site.name == "1" and ask_in(request).round == 9 else reply
 
     forest = carry(tamper, SitePolicy.guarded(**ALLOWING), "joint")
     forest.check()

@@ -7,9 +7,10 @@ import pandas as pd
 
 from drf_flower.cli.remarks import site_remarks
 from drf_flower.deployment.disclosure import disclosure
-from drf_flower.federation.holding import SiteTable
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
+from drf_flower.federation.site_table import SiteTable
+from drf_flower.methods import METHODS
 from drf_flower.report import figures
 from drf_flower.report.wording import cell, some
 from drf_flower.schema import Schema
@@ -17,6 +18,7 @@ from drf_flower.table.columns import Column
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import ParsedTable
 from drf_flower.table.reading import Reading
+from drf_flower.tasks import find_task
 
 
 def summary(name: str, table: ParsedTable, task: str, policy: SitePolicy, as_json: bool) -> str:
@@ -24,10 +26,10 @@ def summary(name: str, table: ParsedTable, task: str, policy: SitePolicy, as_jso
         raise ValueError(
             f"{name} has {len(table.X)} rows; a site needs {policy.leaf_floor} or more"
         )
-    site = Site(name, table.X, table.y, policy)
+    site = Site(name, table.X, table.y, policy, METHODS)
     with site_remarks():
         if as_json:
-            told = site.holding.describe(task)
+            told = site.table.describe(find_task(task))
             leaving = {
                 "leaf_floor": told.leaf_floor,
                 "classes": told.classes,
@@ -77,7 +79,7 @@ def _as_text(found: dict[str, Any]) -> str:
 
 def draft_schema(name: str, table: ParsedTable, task: str, policy: SitePolicy) -> Schema:
     """The schema of a public table, without its identifiers."""
-    withheld = SiteTable(name, table.X, table.y, policy).describe(task).withheld
+    withheld = SiteTable(name, table.X, table.y, policy).describe(find_task(task)).withheld
     schema = Schema.infer(table.X.drop(columns=list(withheld)), table.y, task)
     # What cells mean carries over to prediction. How this one file was saved does not.
     reading = Reading(missing=table.reading.missing, numbers=table.reading.numbers)

@@ -15,15 +15,17 @@ from drf_flower.checks import refuse_past
 from drf_flower.cli.remarks import site_remarks
 from drf_flower.experiments.comparison import compare, write
 from drf_flower.experiments.split import Pair, Split, pool, sites_by_column
-from drf_flower.federation.coordinator import training_rounds
-from drf_flower.federation.local import make_sites, run_locally
-from drf_flower.federation.plan import POLICIES, Plan
-from drf_flower.federation.policy import SUMMING_METHODS, SitePolicy
+from drf_flower.federation.coordinator import Coordinator
+from drf_flower.federation.policy import EVERY_METHOD, SitePolicy
 from drf_flower.forest.model import Forest
+from drf_flower.local import make_sites, run_locally
+from drf_flower.methods import METHODS
+from drf_flower.methods.merge.coordinator import POLICIES
 from drf_flower.report.figures import Table
 from drf_flower.report.results import Results
 from drf_flower.report.wording import cell, some
 from drf_flower.schema import Schema
+from drf_flower.study import Study
 from drf_flower.table.columns import Label, as_text, sorted_categories
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import read_table
@@ -52,7 +54,7 @@ def choose_methods(
     named: Sequence[str], epsilon: float | None, delta: float | None, schema: Path | None
 ) -> Sequence[str]:
     wants_privacy = epsilon is not None or delta is not None
-    methods = named or (["private"] if wants_privacy else [*POLICIES, *SUMMING_METHODS])
+    methods = named or (["private"] if wants_privacy else [*POLICIES, "refit", "joint"])
     if wants_privacy and "private" not in methods:
         raise ValueError("--epsilon and --delta go only with --method private")
     if "private" in methods and len(set(methods)) > 1:
@@ -183,22 +185,25 @@ def rehearse(
     shown = {**sources.settings, "task": split.task, "seed": seed, **settings}
     if "schema" in settings:
         settings = {**settings, "schema": _public_schema(settings["schema"], sources)}
-    plan = Plan.of(methods, seed, task=split.task, validation=split.validation, **settings)
+    plan = Study.of(
+        methods, random_state=seed, task=split.task, validation=split.validation, **settings
+    )
     if max(len(y) for _, y in split.train.values()) < rules.leaf_floor:
         raise ValueError(f"no site has the {rules.leaf_floor} training rows that a leaf needs")
+    rounds = Coordinator(plan, METHODS).training_rounds
     out.mkdir(parents=True, exist_ok=True)
     _announce(sources)
     secret = f"rehearsal {seed}".encode()
-    policy = dataclasses.replace(rules, allow=SUMMING_METHODS, plain_sums=True, secret=secret)
+    policy = dataclasses.replace(rules, allow=[EVERY_METHOD], plain_sums=True, secret=secret)
     sites = make_sites(split.train, policy, plan.n_jobs)
     for site in sites:
         site.reading = sources.reading
     terminal = Console(stderr=True)
     bar = Progress(console=terminal, transient=True, disable=not terminal.is_terminal)
     with bar, site_remarks() as remarks:
-        job = bar.add_task("Training", total=training_rounds(plan) + 1)
+        job = bar.add_task("Training", total=rounds + 1)
         forests = run_locally(sites, plan, lambda: bar.advance(job)).forests
-        bar.update(job, description="Comparing", completed=training_rounds(plan))
+        bar.update(job, description="Comparing", completed=rounds)
         results = compare(
             _on_columns_of(forests[methods[0]], split),
             forests,

@@ -10,11 +10,11 @@ def site_remarks() -> Iterator[list[str]]:
     remarks: list[str] = []
 
     def divert(record: logging.LogRecord) -> bool:
-        if record.module == "holding" and record.getMessage() not in remarks:
+        if record.getMessage() not in remarks:
             remarks.append(record.getMessage())
-        return record.module != "holding"
+        return False
 
-    log = logging.getLogger("drf_flower")
+    log = logging.getLogger("drf_flower.rows")
     log.addFilter(divert)
     try:
         yield remarks

@@ -1,16 +1,17 @@
 """What a site's operator is told before anything leaves."""
 
 from drf_flower.federation.policy import LEAST_MASKED_SITES
-from drf_flower.federation.private_site import GUARDED_RUN_LIMIT
 from drf_flower.federation.site import Site
+from drf_flower.federation.spending import GUARDED_RUN_LIMIT
 from drf_flower.privacy.budget import Ledger, Privacy
 from drf_flower.report.wording import cell, some
+from drf_flower.tasks import find_task
 
 
 def disclosure(site: Site, task: str) -> str:
     """Raises ValueError if the site could not answer a run of this task."""
-    policy, own = site.policy, site.holding.describe(task)
-    lines = [f"Site {site.name} has {len(site.holding.table):,} rows. The coordinator can get:"]
+    policy, own = site.policy, site.table.describe(find_task(task))
+    lines = [f"Site {site.name} has {len(site.table.table):,} rows. The coordinator can get:"]
     if policy.budget:
         budget = Privacy.of(*policy.budget)
         spent = Ledger(policy.file("ledger.json"), site.name, budget).spent()

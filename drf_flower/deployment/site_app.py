@@ -15,12 +15,11 @@ from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
 from drf_flower.client import ForestClient, scalars_of
 from drf_flower.deployment.config import parse_config
-from drf_flower.federation.holding import log
-from drf_flower.federation.messages import PROTOCOL, Answer, Name, Refusal
 from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.protocol import PROTOCOL, Answer, Name, Refusal
+from drf_flower.federation.run import log
 from drf_flower.packet import pack
 from drf_flower.schema import Schema
-from drf_flower.seeds import derive_seed
 from drf_flower.table.files import read_table
 from drf_flower.table.reading import Reading
 
@@ -47,8 +46,7 @@ class SiteSettings(msgspec.Struct, frozen=True, rename="kebab", forbid_unknown_f
         # The ledger goes by name, so with a budget the client picks one that no move can change.
         if self.name or self.epsilon is not None:
             return self.name or None
-        seed = derive_seed(str(Path(self.data).resolve()), secret=SitePolicy().load_secret())
-        return f"site-{seed % 16**8:08x}"
+        return SitePolicy().pseudonym(str(Path(self.data).resolve()))
 
     def policy(self) -> SitePolicy:
         if self.plain_sums and not self.allow:

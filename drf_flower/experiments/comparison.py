@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
 from drf_flower.experiments.split import Pair, Split
-from drf_flower.federation.plan import Plan
+from drf_flower.federation.protocol import Evaluation
 from drf_flower.forest.estimators import (
     new_estimator,
 )
@@ -18,22 +17,17 @@ from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
 from drf_flower.report.imbalance import mean_metrics
 from drf_flower.report.results import MethodResult, Results
+from drf_flower.study import Study
 from drf_flower.table.encoding import encode
-from drf_flower.tasks import find_task
 from drf_flower.tasks.tally import Tally
 
 
-class _Evaluation(msgspec.Struct, frozen=True):
-    federated: Tally
-    own: Tally | None
-
-
-def fit_alone(rows: Pair, plan: Plan) -> Forest:
+def fit_alone(rows: Pair, plan: Study) -> Forest:
     """An ordinary forest on rows in one place, with the plan's settings."""
     estimator = new_estimator(
-        find_task(plan.task),
-        plan.growth,
-        n_estimators=plan.n_estimators,
+        plan.task,
+        plan.tree,
+        n_estimators=plan.n_trees,
         voting=plan.voting,
         n_jobs=plan.n_jobs,
         random_state=plan.seed,
@@ -86,7 +80,7 @@ def alone(split: Split, forest: Forest) -> MethodResult:
 def compare(
     split: Split,
     forests: Mapping[str, Forest],
-    plan: Plan,
+    plan: Study,
     *,
     title: str,
     own: Mapping[str, Forest] | None = None,
@@ -102,7 +96,7 @@ def compare(
     chosen, best_site = best(split, forests), best(split, own)
     methods = {name: tested(split, forest) for name, forest in forests.items()}
     evaluations = {
-        site: _Evaluation(
+        site: Evaluation(
             score(split, forests[chosen], rows, rival=own.get(site)),
             score(split, own[site], rows) if site in own else None,
         )

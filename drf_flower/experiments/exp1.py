@@ -9,10 +9,10 @@ from drf_flower.experiments.comparison import fit_alone, tested
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Best, Settings
 from drf_flower.experiments.split import Pair
-from drf_flower.federation.plan import Plan
 from drf_flower.forest.model import Forest
 from drf_flower.report.figures import Lines
 from drf_flower.report.results import Results
+from drf_flower.study import Study
 from drf_flower.table.encoding import encode
 
 
@@ -31,14 +31,14 @@ def search(settings: Settings, _: Nodes) -> Outcome:
     curves, forests, found = {}, {}, {}
     for criterion, voting in itertools.product(("gini", "entropy"), ("sv", "wv")):
         name = f"{criterion}_{voting}"
-        plan = Plan.of("all", **settings.training | {"criterion": criterion, "voting": voting})
+        plan = Study.of("all", **{**settings.training, "criterion": criterion, "voting": voting})
         forest = fit_alone(split.all_train, plan)
         curves[name] = prefix_accuracy(forest, split.validation)
         count = max(curves[name], key=curves[name].__getitem__)
         forests[name] = replace(forest, trees=forest.trees.take(range(count)))
         found[name] = Best(count, criterion, voting)
     chosen = max(found, key=lambda name: (max(curves[name].values()), -found[name].n_estimators))
-    forests["pooled"] = fit_alone(split.all_train, Plan.of("all", settings.seed))
+    forests["pooled"] = fit_alone(split.all_train, Study.of("all", random_state=settings.seed))
     series = {name: list(curve.items()) for name, curve in curves.items()}
     results = Results(
         title=f"EXP1: one central forest, {settings.source}",

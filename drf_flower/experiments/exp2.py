@@ -3,10 +3,10 @@
 from drf_flower.experiments.comparison import alone, best, fit_alone, mean_of, score, site_forests
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Settings
-from drf_flower.federation.plan import Plan
 from drf_flower.report.figures import Table
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.report.wording import METRIC_NAMES
+from drf_flower.study import Study
 
 _PARTS = {"by_feature": "2.1 By feature", "uniform": "2.2 Uniform", "sized": "2.3 Sized"}
 
@@ -44,7 +44,7 @@ def independent_sites(settings: Settings, nodes: Nodes) -> Outcome:
             for site, (_, y) in split.train.items()
         ]
         tables.append(Table(f"{_PARTS[name]}: {METRIC_NAMES[key]} of each site", columns, rows))
-    pooled = fit_alone(by_feature.all_train, Plan.of("all", **settings.training))
+    pooled = fit_alone(by_feature.all_train, Study.of("all", **settings.training))
     results = Results(
         title=f"EXP2: {len(by_feature.train)} independent sites, {settings.source}",
         methods=methods | {"pooled": alone(by_feature, pooled)},

@@ -3,7 +3,8 @@
 from drf_flower.experiments.comparison import best, compare, site_forests
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Settings
-from drf_flower.federation.plan import POLICIES, Plan
+from drf_flower.methods.merge.coordinator import POLICIES
+from drf_flower.study import Study
 
 
 def compare_methods(settings: Settings, nodes: Nodes) -> Outcome:
@@ -14,7 +15,7 @@ def compare_methods(settings: Settings, nodes: Nodes) -> Outcome:
     results = compare(
         split,
         forests,
-        Plan.of("all", **settings.training),
+        Study.of("all", **settings.training),
         title=f"EXP3: {len(split.train)} sites, {settings.source}",
         own=site_forests(forests["all"]),
         notes=[f"The best of the four policies on the validation rows is {policy}."],

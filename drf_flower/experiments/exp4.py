@@ -5,11 +5,12 @@ from msgspec.structs import replace
 from drf_flower.experiments.comparison import alone, best, fit_alone, mean_of, site_forests, tested
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Settings
-from drf_flower.federation.plan import POLICIES, Plan
+from drf_flower.methods.merge.coordinator import POLICIES
 from drf_flower.privacy.budget import Privacy
 from drf_flower.report.figures import Lines, Table
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.schema import Schema
+from drf_flower.study import Study
 
 
 def _epsilons(settings: Settings) -> list[float]:
@@ -25,7 +26,7 @@ def _epsilons(settings: Settings) -> list[float]:
 def privacy_sweep(settings: Settings, nodes: Nodes) -> Outcome:
     epsilons, split = _epsilons(settings), settings.split(len(nodes))
     merging = settings.training | {"validation": split.validation}
-    plain = nodes.train(split.train, POLICIES, **merging)
+    plain = nodes.train(split.train, list(POLICIES), **merging)
     policy = best(split, plain)
     # A private forest chooses its own size and splits, to suit its budget.
     merging = {k: v for k, v in merging.items() if k not in ("n_estimators", "criterion")}
@@ -46,7 +47,7 @@ def privacy_sweep(settings: Settings, nodes: Nodes) -> Outcome:
         }
     references = {
         policy: tested(split, plain[policy]),
-        "pooled": alone(split, fit_alone(split.all_train, Plan.of("all", **settings.training))),
+        "pooled": alone(split, fit_alone(split.all_train, Study.of("all", **settings.training))),
     }
     lines = {name: [(e, _accuracy(at[e][name])) for e in epsilons] for name in at[epsilons[0]]}
     dashed = {

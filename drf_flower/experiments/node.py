@@ -11,8 +11,8 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from drf_flower.client import ForestClient
-from drf_flower.federation.holding import log
 from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.site_table import remarks
 
 SEAT = "seat"  # the record that tells a node which site it is, and where its rows are
 TARGET = ""  # the file reader gives no feature an empty name
@@ -46,8 +46,8 @@ def train(message: Message, context: Context) -> Message:
         clients[file] = ForestClient(
             X, y, name=seat["site"], policy=SitePolicy.open(), n_jobs=cores
         )
-    log.addFilter(_is_news)
+    remarks.addFilter(_is_news)
     try:
         return clients[file].handle(message, context)
     finally:
-        log.removeFilter(_is_news)
+        remarks.removeFilter(_is_news)

@@ -130,7 +130,7 @@ class Settings(msgspec.Struct, frozen=True, dict=True, rename="kebab", forbid_un
 
     @property
     def training(self) -> dict[str, Any]:
-        """Keyword arguments for a strategy or a Plan."""
+        """Keyword arguments for a strategy or a Study."""
         optional = ("n_trees_per_client", "n_total_trees", "criterion")
         return {
             "task": self.task,

@@ -10,9 +10,9 @@ from drf_flower.experiments.comparison import fit_alone, mean_of, score, site_fo
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Settings
 from drf_flower.experiments.split import Split
-from drf_flower.federation.plan import Plan
 from drf_flower.report.imbalance import MU_GRID, Cell, figures
 from drf_flower.report.results import MethodResult, Results
+from drf_flower.study import Study
 from drf_flower.synthetic import Synthetic
 
 
@@ -43,9 +43,9 @@ def imbalance_grid(settings: Settings, nodes: Nodes) -> Outcome:
             cells.append(Cell.of(mu_data, mu, whole, local))
             merged.append(MethodResult(tally=whole, trees=len(forest.trees)))
             single += [MethodResult(tally=own, trees=settings.n_estimators) for own in local]
-        plan = Plan.of("all", **settings.training | {"n_estimators": len(forest.trees)})
+        plan = Study.of("all", **{**settings.training, "n_estimators": len(forest.trees)})
         central = score(split, fit_alone(split.all_train, plan), split.all_test)
-        pooled.append(MethodResult(tally=central, trees=plan.n_estimators))
+        pooled.append(MethodResult(tally=central, trees=plan.n_trees))
     notes = [f"The table has means over the {len(cells)} cells; the report's heat maps show each."]
     if settings.data:
         notes.append("Only µ partition varies: µ data ∞ stands for the file's own class shares.")

@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from drf_flower.federation.messages import Description
+from drf_flower.federation.protocol import Description
 from drf_flower.schema import Schema
-from drf_flower.table.columns import Column, sorted_categories
+from drf_flower.table.columns import Column, Features, sorted_categories
 from drf_flower.table.encoding import match_names
 from drf_flower.table.labels import sorted_classes
 from drf_flower.table.reading import Reading, fold
+from drf_flower.tasks.task import Task
 
 
 def _names(description: Description) -> list[str]:
@@ -20,28 +21,28 @@ def _names(description: Description) -> list[str]:
 
 def _reference(descriptions: Mapping[str, Description]) -> Description:
     """The first site with the most common set of columns, and the largest such set."""
-    named = {site: own for site, own in descriptions.items() if own.named} or descriptions
-    sets = {site: frozenset(map(fold, _names(own))) for site, own in named.items()}
+    named = {site: told for site, told in descriptions.items() if told.named} or descriptions
+    sets = {site: frozenset(map(fold, _names(told))) for site, told in named.items()}
     votes = Counter(sets.values())
     return named[max(sets, key=lambda site: (votes[sets[site]], len(sets[site])))]
 
 
-def _aligned(names: list[str], named: bool, own: Description, optional: set[str]) -> list[Any]:
+def _aligned(names: list[str], named: bool, told: Description, optional: set[str]) -> list[Any]:
     """The site's column for each name; None where it has no values to offer."""
-    if not (named and own.named):
-        if len(own.columns) != len(names):
-            raise ValueError(f"it has {len(own.columns)} columns, where {len(names)} are expected")
+    if not (named and told.named):
+        if len(told.columns) != len(names):
+            raise ValueError(f"it has {len(told.columns)} columns, where {len(names)} are expected")
         places: list[Any] = list(range(len(names)))
     else:
-        places = match_names(names, _names(own))
+        places = match_names(names, _names(told))
         lacking = [
             n for n, at in zip(names, places, strict=True) if at is None and n not in optional
         ]
         if lacking:
             raise ValueError(f"it lacks the column {lacking[0]!r}")
-    silent = {*own.blank, *own.withheld}
+    silent = {*told.blank, *told.withheld}
     return [
-        None if at is None or own.columns[at].name in silent else own.columns[at] for at in places
+        None if at is None or told.columns[at].name in silent else told.columns[at] for at in places
     ]
 
 
@@ -62,9 +63,12 @@ def _common_reading(readings: list[Reading]) -> Reading | None:
 
 
 def agree(
-    descriptions: Mapping[str, Description], task: str, public: Schema | None
+    descriptions: Mapping[str, Description], task: type[Task], public: Schema | None
 ) -> tuple[Schema, dict[str, str], list[str]]:
-    """The schema, the sites that do not fit it with the reason, and notes for the user."""
+    """One schema for `task` from the sites' `descriptions`, unless there is a `public` one.
+
+    Returns the schema, the sites that do not fit it with the reason, and notes for the user.
+    """
     reference = _reference(descriptions)
     names = public.names if public else _names(reference)
     named = public.named if public else reference.named
@@ -77,7 +81,7 @@ def agree(
             misfits[site] = str(error)
     kinds = []
     for at, name in enumerate(names):
-        offered = {site: own[at].kind for site, own in offers.items() if own[at]}
+        offered = {site: told[at].kind for site, told in offers.items() if told[at]}
         votes = Counter(offered.values()).most_common(1)
         kinds.append(public.columns[at].kind if public else votes[0][0] if votes else "number")
         for site, kind in offered.items():
@@ -85,15 +89,15 @@ def agree(
             if kind != kinds[-1] and not (public and kinds[-1] == "category"):
                 reason = f"its column {name!r} is a {kind}, where a {kinds[-1]} is expected"
                 misfits.setdefault(site, reason)
-    fitting = [own for site, own in descriptions.items() if site not in misfits]
-    reading = _common_reading([own.reading for own in fitting if own.reading])
+    fitting = [told for site, told in descriptions.items() if site not in misfits]
+    reading = _common_reading([told.reading for told in fitting if told.reading])
     if public:
         return msgspec.structs.replace(public, reading=public.reading or reading), misfits, notes
     columns = []
-    withheld = Counter(fold(name) for own in fitting for name in own.withheld)
-    present = Counter(fold(name) for own in fitting for name in _names(own))
+    withheld = Counter(fold(name) for told in fitting for name in told.withheld)
+    present = Counter(fold(name) for told in fitting for name in _names(told))
     for at, name in enumerate(names):
-        held = [own[at] for site, own in offers.items() if own[at] and site not in misfits]
+        held = [told[at] for site, told in offers.items() if told[at] and site not in misfits]
         n_withheld, everywhere = withheld[fold(name)], present[fold(name)] >= len(fitting)
         if named and n_withheld and (2 * n_withheld >= len(fitting) or not everywhere):
             notes.append(f"Column {name!r} is left out: it looks like an identifier or free text.")
@@ -101,15 +105,10 @@ def agree(
             categories = sorted_categories(text for column in held for text in column.categories)
             columns.append(Column(name, kinds[at], categories))
     known = {*map(fold, names), *withheld}
-    for site, own in descriptions.items():
-        extra = [name for name in _names(own) if fold(name) not in known]
-        if extra and named and own.named and site not in misfits:
+    for site, told in descriptions.items():
+        extra = [name for name in _names(told) if fold(name) not in known]
+        if extra and named and told.named and site not in misfits:
             notes.append(f"Column {extra[0]!r} of site {site} is not used: other sites lack it.")
-    classes = sorted_classes(label for own in fitting for label in own.classes)
-    if task == "classification" and not classes:
-        raise ValueError(
-            "no site has enough rows of any class to name it. For a continuous target, "
-            'use task="regression" (--task regression).'
-        )
-    classes = classes if task == "classification" else ()
-    return Schema(tuple(columns), classes, task, named=named, reading=reading), misfits, notes
+    features = Features(columns=tuple(columns), named=named, reading=reading)
+    classes = sorted_classes(label for told in fitting for label in told.classes)
+    return Schema.of(features, task(classes)), misfits, notes

@@ -1,108 +1,117 @@
 """A whole run as one conversation, and the handle by which carriers drive it."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
-from drf_flower.federation import joint, private, refit
-from drf_flower.federation.holding import log
-from drf_flower.federation.merging import merge
-from drf_flower.federation.messages import Evaluation, Finish, Grow
-from drf_flower.federation.plan import MERGES, POLICIES, Plan
-from drf_flower.federation.run import Conversation, Replies, Run
+from drf_flower.federation.method import Registry, methods_of, unused_settings
+from drf_flower.federation.protocol import Delivered, Evaluation, Finish
+from drf_flower.federation.run import Conversation, Replies, Run, log
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.packet import Packet
-
-# Each method that is no merge: its conversation, and the rounds that it takes on ordinary data.
-_METHODS: dict[str, tuple[Callable[[Run], Conversation[Forest]], Callable[[Plan], int]]] = {
-    "refit": (refit.train, refit.rounds),
-    "joint": (joint.train, joint.rounds),
-    "private": (private.train, private.rounds),
-}
-
-
-def training_rounds(plan: Plan) -> int:
-    """The rounds before the model is ready. Very large sums take more, to bound their memory."""
-    others = sum(_METHODS[method][1](plan) for method in plan.methods if method in _METHODS)
-    return 1 + bool(set(plan.methods) & set(MERGES)) + others
-
-
-def _with_record(run: Run, method: str, forest: Forest) -> Forest:
-    trees = Counter(forest.trees.sites)
-    described = [(site, run.descriptions[site]) for site in run.nodes]
-    record = replace(
-        forest.federation or Federation(method),
-        sites=tuple(run.nodes),
-        rounds=run.rounds,
-        upload_bytes=tuple(run.upload_bytes[site] for site in run.nodes),
-        trees_per_site=tuple(trees[site] for site in run.nodes),
-        site_classes={site: own.classes for site, own in described if not own.public},
-        left_out=dict(run.left_out),
-        notes=tuple(run.notes),
-    )
-    return replace(forest, federation=record)
+from drf_flower.study import Study
 
 
 class Coordinator:
     """A carrier sends `request` to `nodes` and passes the replies to `receive`, until it is None.
 
-    `forests` is set once training ends. With `deliver`, or if the plan evaluates, one more request
-    then takes the first method's model to the sites, and `evaluations` gets their answers.
+    Args:
+        study: What to train.
+        registry: The methods that the study may name.
+        strict: A site whose columns do not fit is an error, and is not just left out.
+        deliver: Take the model to the sites at the end, even if they do not evaluate it.
+
+    Attributes:
+        forests: Each method's forest, once training ends.
+        evaluations: Each site's scores for the first method's forest, if the study evaluates.
     """
 
-    def __init__(self, plan: Plan, strict: bool = False, deliver: bool = False) -> None:
-        self.run = Run(plan, strict)
+    def __init__(
+        self, study: Study, registry: Registry, *, strict: bool = False, deliver: bool = False
+    ) -> None:
+        self.methods = methods_of(study, registry)
+        self.run = Run(study, strict)
         self.forests: dict[str, Forest] = {}
-        self.evaluations: dict[str, Evaluation] = {}
-        self._talk = self._converse(deliver or plan.evaluate)
-        self.request: Packet | None = next(self._talk)
+        self.evaluations: dict[str, Evaluation[Any]] = {}
+        self._conversation = self._converse(deliver or study.evaluate)
+        self.request: Packet | None = next(self._conversation)
+
+    @property
+    def training_rounds(self) -> int:
+        """The rounds until the model is ready. Very large sums take more, to bound their memory."""
+        by_conversation = {method.train: method for method in self.methods}
+        return 1 + sum(method.rounds(self.run.study) for method in by_conversation.values())
 
     @property
     def nodes(self) -> list[Hashable] | None:
-        """None in the first round, which goes to every node."""
+        """The nodes to ask. It is None in the first round, which goes to every node."""
         return list(self.run.nodes.values()) if self.run.descriptions else None
 
     def receive(self, replies: Replies) -> None:
+        """Take the `replies` to `request`, and move on to the next."""
         try:
-            self.request = self._talk.send(replies)
+            self.request = self._conversation.send(replies)
         except StopIteration:
             self.request = None
 
-    def _converse(self, finish: bool) -> Conversation[None]:
-        run, plan = self.run, self.run.plan
-        yield from run.begin()
-        if (plan.n_trees_per_client or plan.n_total_trees) and not set(plan.methods) & set(
-            POLICIES
-        ):
-            run.note("Only the four policies select trees, so all trees are kept.")
-        if plan.privacy and plan.evaluate:
-            run.note("Sites send no evaluation in a private run.")
-        if "private" in plan.methods and len(plan.methods) > 1:
-            run.note("Sites spend epsilon twice: on private, and on their own forests.")
+    def _converse(self, deliver: bool) -> Conversation[None]:
+        run, study = self.run, self.run.study
+        yield from run.begin(need_keys=any(method.sums for method in self.methods))
+        for note in self._notes():
+            run.note(note)
         forests: dict[str, Forest] = {}
-        agreeing = run.rounds, run.upload_bytes
-        for method in plan.methods:
-            if method not in forests:
+        rounds_to_agree, bytes_to_agree = run.rounds, run.upload_bytes
+        for method in self.methods:
+            if method.name not in forests:
                 # Each method's record counts what it would have cost alone.
-                run.rounds, run.upload_bytes = agreeing[0], agreeing[1].copy()
-                if method in MERGES:
-                    made = yield from merge(run, [name for name in plan.methods if name in MERGES])
-                else:
-                    made = {method: (yield from _METHODS[method][0](run))}
-                forests |= {name: _with_record(run, name, forest) for name, forest in made.items()}
-        self.forests = {method: forests[method] for method in plan.methods}
-        if finish:
-            own = Grow(plan.n_estimators, plan.growth) if plan.evaluate else None
-            request = Finish(forests[plan.methods[0]], own)
-            for site, why in (yield from run.exchange(request, Evaluation, self._keep)).items():
-                log.warning("Site %s gave no evaluation: %r", site, why)
-            kept = self.evaluations
-            self.evaluations = {site: kept[site] for site in run.nodes if site in kept}
+                run.rounds, run.upload_bytes = rounds_to_agree, bytes_to_agree.copy()
+                run.method = method.name
+                trained = yield from method.train(run)
+                forests |= {name: self._recorded(name, forest) for name, forest in trained.items()}
+        run.method = None
+        self.forests = {name: forests[name] for name in study.methods}
+        if deliver:
+            yield from self._deliver(forests[study.methods[0]])
 
-    def _keep(self, site: str, evaluation: Evaluation) -> None:
-        for counts in (evaluation.federated, evaluation.own):
-            if counts:
-                counts.check(self.run.schema.width)
-        if evaluation.federated:
-            self.evaluations[site] = evaluation
+    def _notes(self) -> Iterable[str]:
+        study = self.run.study
+        for name in unused_settings(study, self.methods):
+            yield f"{name} has no effect on {' or '.join(study.methods)}."
+        if study.privacy and study.evaluate:
+            yield "Sites send no evaluation in a private run."
+        if study.privacy and (times := len({method.train for method in self.methods})) > 1:
+            yield f"Sites spend epsilon {times} times: once for each kind of forest."
+
+    def _recorded(self, method: str, forest: Forest) -> Forest:
+        run, trees = self.run, Counter(forest.trees.sites)
+        described = [(site, run.descriptions[site]) for site in run.nodes]
+        record = replace(
+            forest.federation or Federation(method),
+            sites=tuple(run.nodes),
+            rounds=run.rounds,
+            upload_bytes=tuple(run.upload_bytes[site] for site in run.nodes),
+            trees_per_site=tuple(trees[site] for site in run.nodes),
+            site_classes={site: told.classes for site, told in described if not told.public},
+            left_out=dict(run.left_out),
+            notes=tuple(run.notes),
+        )
+        return replace(forest, federation=record)
+
+    def _deliver(self, forest: Forest) -> Conversation[None]:
+        run, study = self.run, self.run.study
+        evaluations = {}
+
+        def accept(site: str, reply: Evaluation[Any] | Delivered) -> None:
+            if isinstance(reply, Evaluation):
+                for tally in filter(None, (reply.federated, reply.own)):
+                    tally.check(run.schema.width)
+                evaluations[site] = reply
+
+        request = Finish(forest, (study.n_trees, study.tree) if study.evaluate else None)
+        tally_type: Any = study.task.tally_type
+        failed = yield from run.exchange(request, Evaluation[tally_type] | Delivered, accept)
+        for site, reason in failed.items():
+            log.warning("Site %s gave no evaluation: %r", site, reason)
+        self.evaluations = {site: evaluations[site] for site in run.nodes if site in evaluations}

@@ -8,8 +8,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
 
-SUMMING_METHODS = ("refit", "joint")
+# What a guarded site answers without being told to. It refuses any other method by default.
+GUARDED_METHODS = (
+    "rf_s_dts_a",
+    "rf_s_dts_wa",
+    "rf_s_dts_a_all",
+    "rf_s_dts_wa_all",
+    "all",
+    "private",
+)
+EVERY_METHOD = "*"
 GUARDED_FLOOR = 5
 LEAST_MASKED_SITES = 3
 
@@ -25,7 +35,7 @@ class SitePolicy:
     """The defaults are the guarded policy. docs/privacy.md gives the rules in full."""
 
     leaf_floor: int = GUARDED_FLOOR  # the fewest rows behind a leaf, a name or a count
-    allow: Collection[str] = ()  # any of "refit" and "joint"
+    allow: Collection[str] = ()  # methods that it answers beside GUARDED_METHODS
     plain_sums: bool = False  # answer those even without secure sums over three sites
     keep_columns: Collection[str] = ()  # never taken for identifiers
     budget: tuple[float, float] | None = None  # ε and δ over all runs; only private requests then
@@ -36,8 +46,8 @@ class SitePolicy:
     def __post_init__(self) -> None:
         if not isinstance(self.leaf_floor, int) or self.leaf_floor < 1:
             raise ValueError(f"leaf_floor must be a whole number from 1, not {self.leaf_floor!r}")
-        if not set(self.allow) <= set(SUMMING_METHODS):
-            raise ValueError(f"allow takes a list of {SUMMING_METHODS}, not {self.allow!r}")
+        if isinstance(self.allow, str):
+            raise ValueError(f"allow takes a list of methods, not {self.allow!r}")
         if self.secret is None and self.folder is None:
             raise ValueError("a policy needs a secret, or a folder to keep one in")
         if not isinstance(self.schema, Schema | None):
@@ -66,7 +76,7 @@ class SitePolicy:
     @classmethod
     def open(cls, **changes: Any) -> Self:
         """For experiments: leaves of one row, every request, and nothing kept on disk."""
-        rules: dict[str, Any] = {"leaf_floor": 1, "allow": SUMMING_METHODS, "plain_sums": True}
+        rules: dict[str, Any] = {"leaf_floor": 1, "allow": (EVERY_METHOD,), "plain_sums": True}
         return cls(**{**rules, "secret": b"", "folder": None, **changes})
 
     @property
@@ -74,7 +84,21 @@ class SitePolicy:
         """Whether identifiers, thresholds and errors are screened, as with any floor above 1."""
         return self.leaf_floor > 1
 
+    def answers(self, method: str) -> bool:
+        """Whether the policy names this `method`."""
+        return method in GUARDED_METHODS or method in self.allow or EVERY_METHOD in self.allow
+
+    def check_methods(self, known: Collection[str]) -> None:
+        """Raise ValueError if `allow` names a method that is not `known`."""
+        for name in set(self.allow) - {*known, EVERY_METHOD}:
+            raise ValueError(f"allow takes methods out of {', '.join(known)}, not {name!r}")
+
+    def pseudonym(self, identity: object) -> str:
+        """A site name that lasts as long as `identity` does, and means nothing to others."""
+        return f"site-{derive_seed(identity, secret=self.load_secret()) % 16**8:08x}"
+
     def load_secret(self) -> bytes:
+        """The site's secret. One is made in `folder` on first use."""
         if self.secret is not None:
             return self.secret
         from filelock import FileLock

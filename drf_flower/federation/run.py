@@ -1,8 +1,9 @@
 """The coordinator's side of a run: who takes part, and the exchanges that methods are made of."""
 
+import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -12,76 +13,77 @@ from msgspec.structs import replace
 from drf_flower.checks import refuse_past
 from drf_flower.compiled import Array
 from drf_flower.federation.agreement import agree
-from drf_flower.federation.holding import log
-from drf_flower.federation.masks import KEY_BYTES
-from drf_flower.federation.messages import (
+from drf_flower.federation.fixed_point import Layout
+from drf_flower.federation.protocol import (
+    MAX_REASON,
     PROTOCOL,
     Answer,
     Ask,
     Describe,
     Description,
-    Greeting,
+    Envelope,
+    Message,
     Refusal,
-    Request,
+    Summed,
     Sums,
 )
-from drf_flower.federation.plan import Plan
-from drf_flower.federation.policy import SUMMING_METHODS
+from drf_flower.federation.secure_sums import KEY_BYTES
 from drf_flower.limits import MAX_MESSAGE_BYTES, MAX_ROWS
 from drf_flower.packet import Packet, pack, unpack
 from drf_flower.schema import Schema
+from drf_flower.study import Study
 from drf_flower.table.columns import sorted_categories
 from drf_flower.table.encoding import encode, match_names
 
 Result = TypeVar("Result")
 # A carrier names each node as it likes, and gives its packet or says why there is none.
 Replies = Iterable[tuple[Hashable, Packet | str]]
+# Yields each request, is sent the sites' replies to it, and in the end returns its result.
 Conversation = Generator[Packet, Replies, Result]
-Layout = Sequence[tuple[Any, int]]  # the type and length of each summed vector
+
+log = logging.getLogger("drf_flower")
 
 
 class CutShort(ValueError):
     """A sum cannot be had, because a site failed. The set of summed sites never changes."""
 
 
-def _open(packet: Packet | str, reply_type: type) -> tuple[str | None, Any]:
+def _open(packet: Packet | str, reply_type: Any) -> tuple[str | None, Any]:
     """The site's name if it is legible, and its reply or else a reason as text."""
     if isinstance(packet, str):
         return None, packet
     name = None
     try:
         refuse_past(MAX_MESSAGE_BYTES, packet.nbytes, "bytes")
-        greeting = unpack(packet, Greeting)
-        name = greeting.site
-        if greeting.protocol != PROTOCOL:
-            return name, f"it speaks protocol {greeting.protocol}, and the coordinator {PROTOCOL}"
-        reply = unpack(packet, Answer).reply
+        envelope = unpack(packet, Envelope)
+        name = envelope.site
+        if envelope.protocol != PROTOCOL:
+            return name, f"it speaks protocol {envelope.protocol}, and the coordinator {PROTOCOL}"
+        reply = unpack(packet, Answer[reply_type | Refusal]).reply
     except ValueError as error:
         return name, f"its reply is malformed: {error}"
-    if isinstance(reply, Refusal):
-        return name, reply.reason
-    return name, reply if isinstance(reply, reply_type) else "its reply is of the wrong kind"
+    return name, reply.reason if isinstance(reply, Refusal) else reply
 
 
 def _shared(described: dict[str, Description]) -> Schema | None:
     """The public schema that all sites hold, if they do. Agreeing anew would reorder it."""
     first, *others = described.values()
     fields = attrgetter("public", "columns", "classes", "named")
-    if first.public and all(fields(own) == fields(first) for own in others):
+    if first.public and all(fields(told) == fields(first) for told in others):
         return Schema(first.columns, first.classes, named=first.named)
     return None
 
 
 def _with_bounds(schema: Schema, described: list[Description]) -> Schema:
     """Where the schema has no bounds, the widest in the sites' public schemas."""
-    if not (public := [own for own in described if own.public]):
+    if not (public := [told for told in described if told.public]):
         return schema
     ends: list[list[float]] = [[] for _ in schema.columns]
-    for own in public:
-        names = [column.name for column in own.columns]
-        places = match_names(schema.names, names) if own.named and schema.named else None
+    for told in public:
+        names = [column.name for column in told.columns]
+        places = match_names(schema.names, names) if told.named and schema.named else None
         for found, at in zip(ends, places or range(len(names)), strict=False):
-            found += () if at is None else own.columns[at].bounds or ()
+            found += () if at is None else told.columns[at].bounds or ()
     columns = (
         replace(column, bounds=(min(found), max(found))) if found and not column.bounds else column
         for column, found in zip(schema.columns, ends, strict=True)
@@ -90,13 +92,26 @@ def _with_bounds(schema: Schema, described: list[Description]) -> Schema:
 
 
 class Run:
-    """With `strict`, a site whose columns do not fit is an error instead of being left out."""
+    """What the coordinator's half of a method works with.
+
+    Args:
+        study: What to train.
+        strict: A site whose columns do not fit is an error, and is not just left out.
+
+    Attributes:
+        schema: The agreed one.
+        nodes: The sites still taking part, in order, each with its carrier's node.
+        descriptions: What each site said of its table.
+        validation: The study's validation rows, encoded.
+        method: The method that is training, whose name goes with each request.
+    """
 
     schema: Schema
 
-    def __init__(self, plan: Plan, strict: bool = False) -> None:
-        self.plan, self.strict = plan, strict
-        self.nodes: dict[str, Hashable] = {}  # the sites still taking part, in order
+    def __init__(self, study: Study, strict: bool = False) -> None:
+        self.study, self.strict = study, strict
+        self.nodes: dict[str, Hashable] = {}
+        self.method: str | None = None
         self.descriptions: dict[str, Description] = {}
         self.left_out: dict[str, str] = {}
         self.notes: list[str] = []
@@ -108,13 +123,16 @@ class Run:
 
     @property
     def total_rows(self) -> int:
+        """The rows of all sites that take part."""
         return min(sum(self.descriptions[site].rows for site in self.nodes), MAX_ROWS)
 
     @property
     def leaf_floor(self) -> int:
+        """The highest of their floors."""
         return max(1, *(self.descriptions[site].leaf_floor for site in self.nodes))
 
     def note(self, text: str) -> None:
+        """Tell the user `text` once, now and in the model's record."""
         if text not in self.notes:
             log.warning("%s", text)
             self.notes.append(text)
@@ -122,8 +140,8 @@ class Run:
     def _leave_out(self, reasons: dict[str, str]) -> None:
         for site in sorted_categories(reasons):
             reason = "".join(letter if letter.isprintable() else " " for letter in reasons[site])
-            log.warning("Site %s is left out: %s", site, reason[:1000])
-            self.left_out[site] = reason[:1000]
+            log.warning("Site %s is left out: %s", site, reason[:MAX_REASON])
+            self.left_out[site] = reason[:MAX_REASON]
             self.nodes.pop(site, None)
 
     def _require_sites(self, least: int) -> None:
@@ -131,19 +149,30 @@ class Run:
             reasons = "".join(f" Site {site}: {why}." for site, why in self.left_out.items())
             raise ValueError(f"{len(self.nodes)} sites can train, and {least} must.{reasons}")
 
-    def _pack(self, request: Request, peers: dict[str, bytes] | None = None) -> Packet:
+    def _pack(self, request: Message, peers: dict[str, bytes] | None = None) -> Packet:
         self._exchanges += 1
         self.rounds += 1
-        plan = self.plan
-        public = plan.schema if plan.privacy else None
+        study = self.study
+        public = study.schema if study.privacy else None
         schema = public if isinstance(request, Describe) else self.schema
-        settings = plan.seed, plan.evaluate, peers or {}, plan.privacy
-        return pack(Ask(PROTOCOL, self._id, self._exchanges, request, schema, *settings))
+        ask = Ask(
+            PROTOCOL,
+            self._id,
+            self._exchanges,
+            request,
+            schema,
+            method=self.method,
+            seed=study.seed,
+            evaluating=study.evaluate,
+            peers=peers or {},
+            privacy=study.privacy,
+        )
+        return pack(ask)
 
-    def begin(self) -> Conversation[None]:
-        """Ask every node to describe its table, and agree the schema."""
-        plan = self.plan
-        replies = yield self._pack(Describe(plan.task, plan.methods))
+    def begin(self, need_keys: bool) -> Conversation[None]:
+        """Ask every node to describe its table, and agree the schema. Sums `need_keys`."""
+        study = self.study
+        replies = yield self._pack(Describe(study.task.name, study.methods))
         found: dict[str, tuple[Hashable, Description]] = {}
         failed: dict[str, str] = {}
         for node, packet in replies:
@@ -159,28 +188,28 @@ class Run:
         for name in sorted_categories(found.keys() - failed.keys()):
             self.nodes[name], self.descriptions[name] = found[name]
             keyless = len(self.descriptions[name].public_key) != KEY_BYTES
-            if keyless and set(plan.methods) & set(SUMMING_METHODS):
+            if keyless and need_keys:
                 failed[name] = "its reply is malformed: it has no key for secure sums"
         self._leave_out(failed)
-        self._require_sites(plan.min_sites)
+        self._require_sites(study.min_sites)
         described = {site: self.descriptions[site] for site in self.nodes}
-        schema, misfits, notes = agree(described, plan.task, plan.schema or _shared(described))
+        schema, misfits, notes = agree(described, study.task, study.schema or _shared(described))
         if misfits and self.strict:
             raise ValueError(" ".join(f"Site {site}: {why}." for site, why in misfits.items()))
         self._leave_out(misfits)
-        self._require_sites(plan.min_sites)
+        self._require_sites(study.min_sites)
         self.schema = _with_bounds(schema, [described[site] for site in self.nodes])
         for note in notes:
             self.note(note)
-        if plan.validation is not None:
-            self.validation = self._encode_validation(*plan.validation)
+        if study.validation is not None:
+            self.validation = self._encode_validation(*study.validation)
 
     def _encode_validation(self, X: Any, y: Any) -> tuple[Array, Array]:
         try:
             values, targets = encode(self.schema, X), self.schema.task.encode(y)
             if len(values) != len(targets) or not len(values):
                 raise ValueError("X and y must have as many rows, and at least one")
-            if self.schema.classes and (targets < 0).all():
+            if not self.schema.task.usable(targets).any():
                 raise ValueError("no label is among the sites' classes")
         except ValueError as error:
             raise ValueError(f"the validation rows do not fit: {error}") from None
@@ -188,12 +217,19 @@ class Run:
 
     def exchange(
         self,
-        request: Request,
-        reply_type: type,
+        request: Message,
+        reply_type: Any,
         accept: Callable[[str, Any], None],
         peers: dict[str, bytes] | None = None,
     ) -> Conversation[dict[str, str]]:
-        """One round. Returns the sites that failed, or whose reply `accept` refused, with why."""
+        """One round, in which no site is left out. Returns those that failed, with the reason.
+
+        Args:
+            request: What all sites are asked.
+            reply_type: What they must reply with.
+            accept: Gets each site's name and reply as they come. It refuses one by ValueError.
+            peers: The sites' public keys, if the replies are to be masked.
+        """
         sites = {node: site for site, node in self.nodes.items()}
         failed = dict.fromkeys(self.nodes, "it did not reply")
         for node, packet in (yield self._pack(request, peers)):
@@ -212,9 +248,12 @@ class Run:
         return failed
 
     def ask(
-        self, request: Request, reply_type: type[Result], check: Callable[[Result], None]
+        self, request: Message, reply_type: type[Result], check: Callable[[Result], None]
     ) -> Conversation[dict[str, Result]]:
-        """Each site's checked reply, in site order. Sites that fail are left out."""
+        """Each site's reply to `request`, in site order.
+
+        A site is left out if it sends no `reply_type`, or if `check` raises ValueError on it.
+        """
         replies = {}
 
         def accept(site: str, reply: Result) -> None:
@@ -222,17 +261,20 @@ class Run:
             replies[site] = reply
 
         self._leave_out((yield from self.exchange(request, reply_type, accept)))
-        self._require_sites(self.plan.min_sites)
+        self._require_sites(self.study.min_sites)
         return {site: replies[site] for site in self.nodes}
 
-    def total(self, request: Request, layout: Layout) -> Conversation[list[Array]]:
-        """The sum of the sites' vectors, modulo their width. Raises CutShort if any site fails."""
+    def total(self, request: Summed, layout: Layout) -> Conversation[list[Array]]:
+        """The sum of the vectors, of this `layout`, with which the sites answer `request`.
+
+        Vectors add up modulo their width. Raises CutShort if any site fails.
+        """
         if self._broken:
             raise self._broken
         if self._peers is None:
             described = {site: self.descriptions[site] for site in self.nodes}
-            wanted = self.plan.secure_sums or any(own.wants_masks for own in described.values())
-            self._peers = {site: own.public_key for site, own in described.items() if wanted}
+            wanted = self.study.secure_sums or any(told.wants_masks for told in described.values())
+            self._peers = {site: told.public_key for site, told in described.items() if wanted}
         totals: list[Array] = [np.zeros(size, dtype) for dtype, size in layout]
 
         def accept(_: str, reply: Sums) -> None:

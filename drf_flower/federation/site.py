@@ -1,58 +1,53 @@
-"""A site: it answers requests from its own rows, under its own policy."""
+"""A site: it decides whether a request is answered, has its method answer it, and logs that."""
 
 import os
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar, Union
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.compiled import Array
-from drf_flower.federation import masks, refit, value_counts
-from drf_flower.federation.frontier import Frontier, bin_for, sum_histograms
-from drf_flower.federation.holding import Encoded, SiteTable, log
-from drf_flower.federation.messages import (
+from drf_flower.federation import secure_sums
+from drf_flower.federation.method import Method, Registry
+from drf_flower.federation.policy import LEAST_MASKED_SITES, SitePolicy
+from drf_flower.federation.protocol import (
+    MAX_REASON,
     PROTOCOL,
     Answer,
     Ask,
-    Calibrate,
-    CountValues,
+    Delivered,
     Describe,
     Description,
+    Envelope,
     Evaluation,
     Finish,
-    Greeting,
-    Grow,
-    Histograms,
+    Message,
     Name,
     Refusal,
     Refused,
-    Release,
-    Reply,
-    SiteTrees,
-    SumLeaves,
     Summed,
     Sums,
 )
-from drf_flower.federation.policy import LEAST_MASKED_SITES, SUMMING_METHODS, SitePolicy
-from drf_flower.federation.private_site import OwnPrivacy, PrivateSite
-from drf_flower.forest.binning import bin_rows
-from drf_flower.forest.conversion import convert_trees
-from drf_flower.forest.growth import BinnedRows, grow_trees
-from drf_flower.forest.model import Forest
-from drf_flower.forest.sparse import SparseRows
+from drf_flower.federation.run import log
+from drf_flower.federation.site_rows import SiteRows
+from drf_flower.federation.site_table import SiteTable, remarks
+from drf_flower.federation.spending import OwnPrivacy, PrivateRows, Spending
 from drf_flower.forest.storage import save_forest
-from drf_flower.forest.trees import Trees
 from drf_flower.packet import Packet, pack, unpack
-from drf_flower.privacy.budget import NOTHING, Cost
-from drf_flower.privacy.releases import Misfit
-from drf_flower.seeds import derive_seed
+from drf_flower.privacy.budget import NOTHING, Cost, Privacy
+from drf_flower.privacy.releases import Misfit, PublicRows
+from drf_flower.privacy.sample import public_sample
+from drf_flower.schema import Schema
 from drf_flower.table.reading import Reading
+from drf_flower.tasks import find_task
+
+Progress = TypeVar("Progress")
+
+_ONLY_PRIVATE = "it answers only private requests"
 
 
-class RunState(msgspec.Struct):
+class RunState(msgspec.Struct, Generic[Progress]):
     """All that a site remembers between the requests of one run. It never leaves the site."""
 
     run: str = ""
@@ -60,13 +55,50 @@ class RunState(msgspec.Struct):
     peers: dict[str, bytes] | None = None
     last_summed_round: int = 0
     fingerprint: int | None = None
-    frontier: Frontier | None = None
     evaluated: bool = False
     spent: Cost = NOTHING
+    method: str | None = None  # whose `progress` it is
+    progress: Progress | None = None
+
+
+class _StateOwner(msgspec.Struct):
+    method: str | None
+
+
+def read_ask(packet: Packet, registry: Registry) -> Ask[Any]:
+    """The Ask in `packet`, if its request is one of the method in `registry` that it names."""
+    envelope = unpack(packet, Envelope)
+    if envelope.protocol != PROTOCOL:
+        raise Refused(f"it speaks protocol {PROTOCOL}, and the coordinator {envelope.protocol}")
+    request_type: Any = Describe | Finish
+    if envelope.method is not None:
+        method = _find(envelope.method, registry)
+        request_type = Union[*method.answers, *method.private_answers]
+    ask: Ask[Any] = unpack(packet, Ask[request_type])
+    return ask
+
+
+def _find(name: str, registry: Registry) -> Method:
+    if name not in registry:
+        raise Refused(f"it does not know the method {name[:100]!r}")
+    return registry[name]
 
 
 class Site:
-    """`estimator` is a scikit-learn forest to grow with; `out` is where to keep the final model."""
+    """Answers requests from its own rows, under its own policy.
+
+    Args:
+        name: What the coordinator calls it.
+        X: Its rows.
+        y: Their targets.
+        policy: What may leave.
+        registry: The methods that it knows. It answers only those that the policy names.
+        estimator: A scikit-learn forest to grow its own trees with.
+        reading: How its file was read.
+        out: A file in which to keep the final model.
+        n_jobs: Threads.
+        own_privacy: A guarantee that it keeps in every run.
+    """
 
     def __init__(
         self,
@@ -74,6 +106,7 @@ class Site:
         X: Any,
         y: Any,
         policy: SitePolicy,
+        registry: Registry,
         *,
         estimator: Any = None,
         reading: Reading | None = None,
@@ -81,57 +114,55 @@ class Site:
         n_jobs: int | None = -1,
         own_privacy: OwnPrivacy | None = None,
     ) -> None:
+        policy.check_methods(registry)
         self.name: str = msgspec.convert(str(name), Name)
-        self.policy, self.estimator, self.reading = policy, estimator, reading
-        self.out, self.n_jobs = out, n_jobs
+        self.policy, self.registry, self.own_privacy = policy, registry, own_privacy
+        self.estimator, self.reading, self.out, self.n_jobs = estimator, reading, out, n_jobs
+        self.state: RunState[Any] = RunState()
+        self.last_reply: Message | None = None
+        self._X, self._y = X, y
+        self._rows: SiteRows | None = None
+        self._public_rows: PublicRows | None = None
+
+    @cached_property
+    def table(self) -> SiteTable:
+        """The table. Private answers never use it, since it refuses for the sake of its rows."""
+        return SiteTable(self.name, self._X, self._y, self.policy)
+
+    def save_state(self) -> Packet:
+        """The run's state, for a carrier that may bring the next request to a new process."""
+        return pack(self.state)
+
+    def load_state(self, saved: Packet | None) -> None:
+        """Go on from what `save_state` returned, or with None from nothing."""
         self.state = RunState()
-        self._table = X, y
-        self._private = PrivateSite(self.name, X, y, policy, own_privacy)
-        self._encoded: Encoded | None = None
-        self._joint_rows: tuple[object, Array, Array] | None = None
+        if saved:
+            method = unpack(saved, _StateOwner).method
+            progress_type: Any = method and self.registry[method].progress_type
+            self.state = unpack(saved, RunState[progress_type])
 
-    @cached_property
-    def holding(self) -> SiteTable:
-        return SiteTable(self.name, *self._table, self.policy)
-
-    @cached_property
-    def secret(self) -> bytes:
-        return self.policy.load_secret()
-
-    def reply(self, packet: Packet, local: Ask | None = None) -> Packet:
-        """The answer to a packed Ask. Only a Refused error's text goes into it.
+    def reply(self, packet: Packet, local: Ask[Any] | None = None) -> Packet:
+        """The packed Answer to the Ask in `packet`. Only a Refused error's text goes into it.
 
         Any other error is logged here. A caller in this process, who may see the rows, passes the
         unpacked ask as `local` and gets the error itself.
         """
         ask = local
         try:
-            ask = local or self._read(packet)
-            reply = self.answer(ask, packet)
-        except Refused as refusal:
-            reply = Refusal(str(refusal)[:1000])
+            ask = local or read_ask(packet, self.registry)
+            reply = self._answer(ask, packet)
+        except (Refused, Misfit) as refusal:
+            reply = Refusal(str(refusal)[:MAX_REASON])
         except Exception:
             if local:
                 raise
             log.exception("Site %s could not answer.", self.name)
             reply = Refusal("it met an error, which its own log explains")
-        answer = pack(Answer(PROTOCOL, self.name, reply))
-        self._record(ask, reply, answer.nbytes)
+        self.last_reply, answer = reply, pack(Answer(PROTOCOL, self.name, reply))
+        self._log_reply(ask, reply, answer.nbytes)
         return answer
 
-    def _read(self, packet: Packet) -> Ask:
-        try:
-            ask: Ask = unpack(packet, Ask)
-            protocol = ask.protocol
-        except ValueError:
-            protocol = unpack(packet, Greeting).protocol
-            if protocol == PROTOCOL:
-                raise
-        if protocol != PROTOCOL:
-            raise Refused(f"it speaks protocol {PROTOCOL}, and the coordinator {protocol}")
-        return ask
-
-    def _record(self, ask: Ask | None, reply: Reply, size: int) -> None:
+    def _log_reply(self, ask: Ask[Any] | None, reply: Message, size: int) -> None:
         entry = {
             "site": self.name,
             "run": ask and ask.run,
@@ -144,138 +175,99 @@ class Site:
             with self.policy.file("replies.jsonl").open("ab") as file:
                 file.write(msgspec.json.encode({"time": datetime.now(UTC)} | entry) + b"\n")
 
-    def answer(self, ask: Ask, packet: Packet) -> Reply:
-        request = ask.request
-        if isinstance(request, Describe) and ask.run != self.state.run:
+    def _answer(self, ask: Ask[Any], packet: Packet) -> Message:
+        if isinstance(ask.request, Finish):
+            return self._finish(ask)
+        if isinstance(ask.request, Describe):
+            return self._describe(ask)
+        method = self._allowed(ask.method or "")
+        if self._is_private(ask) or type(ask.request) not in method.answers:
+            return self._answer_privately(ask, method)
+        return self._answer_exactly(ask, method, packet)
+
+    def _allowed(self, name: str) -> Method:
+        if not self.policy.answers(name):
+            raise Refused(f"its operator has not allowed the method {name[:100]!r}")
+        return _find(name, self.registry)
+
+    def _is_private(self, ask: Ask[Any]) -> bool:
+        return bool(ask.privacy or self.own_privacy or self.policy.budget)
+
+    def _describe(self, ask: Ask[Describe]) -> Description:
+        if ask.run != self.state.run:
             self.state = RunState(ask.run, evaluated=self.state.evaluated)
-        if isinstance(request, Finish):
-            return self.finish(ask, request)
-        if self._private.handles(ask) or isinstance(request, Release):
-            return self._answer_privately(ask)
-        if isinstance(request, Describe):
-            return self.describe(request)
-        if isinstance(request, Grow):
-            return self.grow(ask, request)
-        return self._sum(ask, request, packet)
+        methods = [self._allowed(name) for name in ask.request.methods]
+        if self._is_private(ask):
+            return self._describe_publicly(ask, methods)
+        described = replace(self.table.describe(find_task(ask.request.task)), reading=self.reading)
+        if not any(method.sums for method in methods):
+            return described
+        self.state.private_key = self.state.private_key or secure_sums.new_private_key()
+        key = secure_sums.public_key(self.state.private_key)
+        return replace(described, public_key=key, wants_masks=not self.policy.plain_sums)
 
-    def _answer_privately(self, ask: Ask) -> Reply:
-        spending = self._private.spending(ask, self.state.spent)
-        try:
-            return self._private.answer(ask, spending)
-        except Misfit as misfit:
-            raise Refused(str(misfit)) from None
-        finally:
-            self.state.spent = spending.spent
-
-    def encoded(self, ask: Ask) -> Encoded:
-        if ask.schema is None:
-            raise Refused("the request has no schema")
-        parts = () if self.secret else (ask.seed, self.name)
-        seed = derive_seed("hold-out", *parts, secret=self.secret)
-        if not self._encoded or (self._encoded.schema, self._encoded.seed) != (ask.schema, seed):
-            self._encoded = self.holding.encode(ask.schema, seed)
-        return self._encoded
-
-    def _check_allowed(self, method: str) -> None:
-        if method in SUMMING_METHODS and method not in self.policy.allow:
-            raise Refused(f"its operator has not allowed the method {method!r}")
-
-    def describe(self, request: Describe) -> Description:
-        for method in request.methods:
-            self._check_allowed(method)
-        description = replace(self.holding.describe(request.task), reading=self.reading)
-        if not set(request.methods) & set(SUMMING_METHODS):
-            return description
-        self.state.private_key = self.state.private_key or masks.new_private_key()
-        key = masks.public_key(self.state.private_key)
-        return replace(description, public_key=key, wants_masks=not self.policy.plain_sums)
-
-    def _grow_trees(self, ask: Ask, request: Grow) -> Trees:
-        rows, floor, growth = self.encoded(ask), self.policy.leaf_floor, request.growth
-        training = rows.training_rows(ask.evaluating)
-        if request.hold_out:
-            training = training & ~rows.ranking_rows
-        if np.count_nonzero(training) < 2 * floor:
-            raise Refused("it has too few rows to grow a tree")
-        own_seed = derive_seed("site", ask.seed, self.name, secret=self.secret)
-        if self.estimator is not None:
-            return self._grow_with_estimator(rows, training, request.n_trees, own_seed)
-        targets = np.where(training, rows.targets, 0)
-        one_class = len(rows.schema.classes) > 1 and not np.ptp(targets[training])
-        if at_random := request.split_anyway and one_class:
-            targets = np.random.default_rng(own_seed).integers(2, size=len(targets))
-            growth = replace(growth, max_features=1, class_weight=None)
-        codes = bin_rows(rows.bins, rows.values, self.n_jobs)
-        trees = grow_trees(
-            BinnedRows(rows.schema, rows.bins, codes, targets, training),
-            growth,
-            range(request.n_trees),
-            ask.seed,
-            site=self.name,
-            secret=self.secret,
-            leaf_floor=floor,
-            n_jobs=self.n_jobs,
-        )
-        return replace(trees, importances=SparseRows.empty(len(trees))) if at_random else trees
-
-    def _grow_with_estimator(
-        self, rows: Encoded, training: Array, n_trees: int, seed: int
-    ) -> Trees:
-        from sklearn.base import clone
-
-        forest = clone(self.estimator).set_params(n_estimators=n_trees, random_state=seed % 2**32)
-        least = forest.min_samples_leaf
-        least = least if isinstance(least, int) else int(np.ceil(least * training.sum()))
-        forest.set_params(min_samples_leaf=max(least, self.policy.leaf_floor))
-        forest.fit(rows.values[training], rows.targets[training])
-        if min(tree.tree_.n_node_samples[0] for tree in forest) < self.policy.leaf_floor:
-            raise Refused("it has too few rows to grow a tree")
-        return convert_trees(forest, forest.classes_ if rows.schema.classes else None, self.name)
-
-    def grow(self, ask: Ask, request: Grow) -> SiteTrees:
-        trees, nothing = self._grow_trees(ask, request), np.empty(0)
-        if not (request.score or request.weigh):
-            return SiteTrees(trees, nothing, nothing)
-        rows, floor = self.encoded(ask), self.policy.leaf_floor
-        scored = rows.ranking_rows
-        # A score on a group under the floor would tell of its few rows.
-        if rows.schema.classes:
-            counts = np.bincount(rows.targets[scored], minlength=rows.schema.width)
-            scored &= counts[rows.targets] >= floor
-        scored &= np.count_nonzero(scored) >= floor
-        forest = Forest.averaging(rows.schema, trees)
-        scores = forest.score_trees(rows.values[scored], rows.targets[scored], self.n_jobs)
-        trees = trees.with_vote_weights(scores.vote_weights) if request.weigh else trees
-        if request.score:
-            return SiteTrees(trees, scores.accuracy, scores.weighted_accuracy)
-        return SiteTrees(trees, nothing, nothing)
-
-    def finish(self, ask: Ask, request: Finish) -> Evaluation:
-        forest, floor = request.forest, self.policy.leaf_floor
+    def _finish(self, ask: Ask[Finish]) -> Evaluation[Any] | Delivered:
+        forest, floor = ask.request.forest, self.policy.leaf_floor
         forest.check()
         if self.out is not None:
             save_forest(forest, self.out)
-        if request.own is None or self._private.handles(ask):
-            return Evaluation()
+        if ask.request.alone is None or self._is_private(ask):
+            return Delivered()
         if self.state.evaluated and self.policy.screens:
             raise Refused("it evaluates once a run")
         self.state.evaluated = True
-        ask = replace(ask, schema=forest.schema, evaluating=True)
-        rows = self.encoded(ask)
+        rows = self._rows_for(replace(ask, schema=forest.schema, evaluating=True))
         values, truth = rows.values[rows.test_rows], rows.targets[rows.test_rows]
         if len(truth) < floor:
-            return Evaluation()
-        trees = self._grow_trees(ask, request.own)
-        own = Forest.averaging(rows.schema, trees)
-        tally: Any = rows.schema.task.tally
-        together, alone = forest.outputs(values, self.n_jobs), own.outputs(values, self.n_jobs)
-        return Evaluation(
-            tally(together, truth, floor, rival=alone),
-            tally(alone, truth, floor),
-        )
+            return Delivered()
+        alone = rows.grow(*ask.request.alone, rows.training_rows).outputs(values, self.n_jobs)
+        tally, together = forest.schema.task.tally, forest.outputs(values, self.n_jobs)
+        return Evaluation(tally(together, truth, floor, rival=alone), tally(alone, truth, floor))
 
-    def _check_sum(self, ask: Ask, request: Summed, rows: Encoded) -> None:
-        self._check_allowed(request.method)
+    # Exact answers
+
+    @cached_property
+    def _secret(self) -> bytes:
+        return self.policy.load_secret()
+
+    def _rows_for(self, ask: Ask[Any]) -> SiteRows:
+        if ask.schema is None:
+            raise Refused("the request has no schema")
+        rows = self._rows
+        if not rows or (rows.schema, rows.seed) != (ask.schema, ask.seed):
+            values, targets = self.table.encode(ask.schema)
+            rows = self._rows = SiteRows(
+                name=self.name,
+                policy=self.policy,
+                secret=self._secret,
+                schema=ask.schema,
+                values=values,
+                targets=targets,
+                y=self._y,
+                seed=ask.seed,
+                evaluating=ask.evaluating,
+                estimator=self.estimator,
+                n_jobs=self.n_jobs,
+            )
+        rows.evaluating = ask.evaluating
+        return rows
+
+    def _answer_exactly(self, ask: Ask[Any], method: Method, packet: Packet) -> Message:
+        rows, state = self._rows_for(ask), self.state
+        if summed := isinstance(ask.request, Summed):
+            self._check_sum(ask, rows)
+        rows.progress = state.progress if state.method == method.name else None
+        reply = method.answers[type(ask.request)](rows, ask.request)
+        state.method, state.progress = method.name, rows.progress
+        if isinstance(reply, Message):
+            assert not summed, "a sum would leave unmasked"
+            return reply
+        assert summed, "only a Summed request is answered with vectors"
+        if ask.peers:
+            secure_sums.mask(reply, self.name, state.private_key, ask, packet)
+        return Sums(tuple(reply))
+
+    def _check_sum(self, ask: Ask[Any], rows: SiteRows) -> None:
         state = self.state
         if not state.private_key or state.run != ask.run:
             raise Refused("it restarted during the run")
@@ -291,32 +283,49 @@ class Site:
             raise Refused("it has answered this round already")
         state.last_summed_round = ask.round
 
-    def _sum(self, ask: Ask, request: Summed, packet: Packet) -> Sums:
-        rows = self.encoded(ask)
-        self._check_sum(ask, request, rows)
-        training = rows.training_rows(ask.evaluating)
-        if isinstance(request, Histograms):
-            vectors = self._sum_histograms(ask, request, rows, training)
-        elif isinstance(request, CountValues):
-            vectors = value_counts.count(request, rows.values, rows.targets, training)
-        elif isinstance(request, SumLeaves):
-            vectors = refit.sum_leaves(request, rows, training, self.n_jobs)
-        else:
-            assert isinstance(request, Calibrate)
-            vectors = refit.sum_calibration(request, rows, self.n_jobs)
-        if ask.peers:
-            masks.apply(vectors, self.name, self.state.private_key, ask, packet)
-        return Sums(tuple(vectors))
+    # Private answers. Each, and each refusal, is noised or does not depend on the rows.
 
-    def _sum_histograms(
-        self, ask: Ask, request: Histograms, rows: Encoded, training: Array
-    ) -> list[Array]:
-        if request.plant:
-            seed = derive_seed("joint", ask.seed, self.name, secret=self.secret)
-            self.state.frontier = Frontier.planted(request.plant, np.flatnonzero(training), seed)
-        if (frontier := self.state.frontier) is None:
-            raise Refused("it has no trees to continue")
-        key = (rows, frontier.plant)
-        if self._joint_rows is None or self._joint_rows[0] != key:
-            self._joint_rows = key, *bin_for(frontier.plant, rows.schema, rows.values, rows.targets)
-        return sum_histograms(frontier, request, *self._joint_rows[1:], rows.schema)
+    def _spending(self, ask: Ask[Any]) -> Spending:
+        return Spending(self.name, ask.run, self.state.spent, self.policy, self.own_privacy)
+
+    def _guarantee(self, ask: Ask[Any]) -> Privacy | None:
+        wanted = list(filter(None, (ask.privacy, self.own_privacy and self.own_privacy.privacy)))
+        if not wanted:
+            return None
+        return Privacy(min(each.epsilon for each in wanted), min(each.delta for each in wanted))
+
+    def _under(self, schema: Schema | None) -> PublicRows:
+        if schema is None:
+            raise Refused("a private run needs a public schema")
+        if self._public_rows is None or self._public_rows.schema != schema:
+            self._public_rows, found = public_sample(self._X, self._y, schema, self.policy.schema)
+            for warning in found:
+                remarks.warning("Site %s: %s", self.name, warning)
+        return self._public_rows
+
+    def _describe_publicly(self, ask: Ask[Describe], methods: list[Method]) -> Description:
+        if not self._guarantee(ask) or not all(method.private_answers for method in methods):
+            raise Refused(_ONLY_PRIVATE)
+        schema, spending = self._under(self.policy.schema or ask.schema).schema, self._spending(ask)
+        if schema.task_name != ask.request.task:
+            raise Refused(_ONLY_PRIVATE)
+        names = spending.ledger.sites() if spending.ledger and self.policy.budget else []
+        if names and self.name not in names:
+            log.warning("Site %s starts a new budget, beside those of %s.", self.name, names)
+        for cost in [each.private_cost(ask.privacy) for each in methods if ask.privacy]:
+            if cost != NOTHING and not spending.affords(cost):
+                raise spending.refusal(cost)
+        return Description(
+            schema.columns, schema.classes, schema.named, 0, reading=schema.reading, public=True
+        )
+
+    def _answer_privately(self, ask: Ask[Any], method: Method) -> Message:
+        if type(ask.request) not in method.private_answers:
+            raise Refused(_ONLY_PRIVATE)
+        engine = self.own_privacy.engine if self.own_privacy else "drf-flower"
+        public, spending = self._under(ask.schema), self._spending(ask)
+        rows = PrivateRows(self.name, public, spending, self._guarantee(ask), engine, ask.seed)
+        try:
+            return method.private_answers[type(ask.request)](rows, ask.request)
+        finally:
+            self.state.spent = spending.spent

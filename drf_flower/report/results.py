@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
+from drf_flower.federation.protocol import Evaluation
 from drf_flower.forest.model import Federation
 from drf_flower.report.figures import Figure, Table
 from drf_flower.report.wording import METRIC_NAMES, cell, size
@@ -23,13 +24,6 @@ _TERMINAL_METRICS = (
 )
 
 
-class Evaluation(Protocol):
-    @property
-    def federated(self) -> Tally: ...
-    @property
-    def own(self) -> Tally | None: ...
-
-
 class MethodResult(msgspec.Struct, frozen=True, kw_only=True):
     """One row of the comparison.
 
@@ -41,7 +35,7 @@ class MethodResult(msgspec.Struct, frozen=True, kw_only=True):
     scores: Mapping[str, float] = {}
     trees: int | None = None
     training: Federation | None = None
-    evaluations: Mapping[str, Evaluation] = {}
+    evaluations: Mapping[str, Evaluation[Any]] = {}
 
     def counts(self) -> Tally | None:
         parts = [site.federated for site in self.evaluations.values()]

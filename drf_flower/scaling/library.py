@@ -7,9 +7,9 @@ import numpy as np
 from drf_flower.checks import check_count
 from drf_flower.compiled import Array
 from drf_flower.federation.agreement import agree
-from drf_flower.federation.holding import SiteTable
-from drf_flower.federation.messages import Description, Refused
 from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.protocol import Description, Refused
+from drf_flower.federation.site_table import SiteTable
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.scaling.binning import choose_bins, sample_stride
 from drf_flower.scaling.distributed import DistributedForest, require_same
@@ -31,12 +31,12 @@ def _agreed_schema(ranks: Ranks, X: Any, y: Any, task: str) -> Schema:
     """Bad rows on one rank are an error on all, so that none is left waiting."""
     own: Description | str
     try:
-        own = SiteTable(str(ranks.rank), X, y, SitePolicy.open()).describe(task)
+        own = SiteTable(str(ranks.rank), X, y, SitePolicy.open()).describe(find_task(task))
     except (Refused, TypeError, ValueError) as error:
         own = str(error)
     found = {str(at): sent for at, sent in enumerate(ranks.gather(own, Description | str))}
     if not (faults := {rank: sent for rank, sent in found.items() if isinstance(sent, str)}):
-        schema, faults, _ = agree(found, task, None)
+        schema, faults, _ = agree(found, find_task(task), None)
     if faults:
         raise ValueError("rank {}: {}".format(*next(iter(faults.items()))))
     return schema

@@ -9,17 +9,16 @@ import numpy as np
 
 from drf_flower.checks import check_count, refuse_past
 from drf_flower.compiled import Array
-from drf_flower.federation.fixed_point import scale_between
-from drf_flower.federation.frontier import Frontier, integer_targets, sum_histograms
-from drf_flower.federation.joint import JointGrower
-from drf_flower.federation.messages import Histograms, Scale
-from drf_flower.federation.run import Layout
+from drf_flower.federation.fixed_point import Layout, Scale, scale_between
 from drf_flower.forest.binning import Bins
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.limits import MAX_ROWS, MAX_TREES
+from drf_flower.methods.joint.coordinator import JointGrower
+from drf_flower.methods.joint.messages import Histograms
+from drf_flower.methods.joint.site import Frontier, integer_targets, sum_histograms
 from drf_flower.scaling.binning import bin_alone, bin_together, choose_bins
 from drf_flower.scaling.checkpoints import StoredTrees
 from drf_flower.scaling.distributed import DistributedForest
@@ -80,7 +79,7 @@ class Training(msgspec.Struct):
                     self.schema, bins, sums.scale, self.growth, sums.n_rows, self.seed
                 )
                 next(grower.grow(indices, sums.total), None)
-                return Trees.join(grower.waves)
+                return Trees.join(grower.batches)
 
             self._grow(missing, grow, 1, in_step=True)
         return self._finished(Federation("joint"))
@@ -154,12 +153,12 @@ class _JointSums:
 
     def total(self, request: Histograms, layout: Layout) -> Generator[None, None, list[Array]]:
         schema, _, codes, targets, _ = self._table
-        if request.plant:
+        if request.new_trees:
             # Rows are drawn by their place among all rows, so the rank count changes no tree.
             places = np.arange(self._first_row, self._first_row + len(targets))
-            self._frontier = Frontier.planted(request.plant, places, self._seed)
+            self._frontier = Frontier.started(request.new_trees, places, self._seed)
             self._frontier.rows -= self._first_row
-            self._targets = integer_targets(request.plant, schema, targets)
+            self._targets = integer_targets(request.new_trees, schema, targets)
         yield from ()
         sums = sum_histograms(self._frontier, request, codes, self._targets, schema)
         return list(map(self._ranks.add_up, sums))

@@ -90,7 +90,7 @@ class ForestStrategy(Training, Strategy):
         return result
 
     def summary(self) -> None:
-        log(INFO, "\t└──> Methods: %s", ", ".join(self.plan.methods))
+        log(INFO, "\t└──> Methods: %s", ", ".join(self.study.methods))
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

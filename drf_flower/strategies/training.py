@@ -17,12 +17,13 @@ from flwr.common import (
 )
 
 from drf_flower.client import KEY, arrays_of, packet_from, scalars_of
-from drf_flower.federation.coordinator import Coordinator, training_rounds
-from drf_flower.federation.messages import Evaluation
-from drf_flower.federation.plan import Plan
+from drf_flower.federation.coordinator import Coordinator
+from drf_flower.federation.protocol import Evaluation
 from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
+from drf_flower.methods import METHODS
 from drf_flower.packet import Packet
+from drf_flower.study import Study
 from drf_flower.tasks.tally import combine
 
 if TYPE_CHECKING:
@@ -77,15 +78,15 @@ class Training:
     ) -> None:
         least = min_fit_clients or settings.pop("min_sites", min(2, min_available_clients or 2))
         evaluate = settings.get("epsilon") is None
-        defaults = {"evaluate": evaluate, "secure_sums": True, "min_sites": least}
-        self.plan = Plan.of(methods or self.methods, **defaults | settings)
+        defaults: dict[str, Any] = {"evaluate": evaluate, "secure_sums": True, "min_sites": least}
+        self.study = Study.of(methods or self.methods, **defaults | settings)
         self.out, self.timeout = out, timeout
-        self.rounds = training_rounds(self.plan)
         self._least_nodes = max(min_available_clients or 0, min_evaluate_clients or 0, least)
         self._accept_failures = accept_failures
         self._fit_metrics = fit_metrics_aggregation_fn
         self._evaluate_metrics = evaluate_metrics_aggregation_fn
-        self._coordinator = Coordinator(self.plan, deliver=True)
+        self._coordinator = Coordinator(self.study, METHODS, deliver=True)
+        self.rounds = self._coordinator.training_rounds
         self._asked: list[Any] = []
 
     @property
@@ -103,10 +104,10 @@ class Training:
         """The trained forest, as a fitted estimator."""
         from drf_flower.forest.estimators import as_estimator
 
-        return as_estimator(self.forests[self.plan.methods[0]], self.plan.n_jobs)
+        return as_estimator(self.forests[self.study.methods[0]], self.study.n_jobs)
 
     @property
-    def evaluations(self) -> dict[str, Evaluation]:
+    def evaluations(self) -> dict[str, Evaluation[Any]]:
         """Each site's counts on its own test rows."""
         return self._coordinator.evaluations
 
@@ -119,13 +120,13 @@ class Training:
         deadline, before = time.monotonic() + self.timeout, -1
         while len(nodes := list(connected())) < self._least_nodes or len(nodes) > before:
             if time.monotonic() > deadline and len(nodes) < self._least_nodes:
-                if len(nodes) >= self.plan.min_sites:
+                if len(nodes) >= self.study.min_sites:
                     absent = self._least_nodes - len(nodes)
                     self._coordinator.run.note(f"{absent} expected nodes did not connect in time.")
                     break
                 raise TimeoutError(
                     f"{len(nodes)} nodes connected in {self.timeout:g} s, "
-                    f"and training needs {self.plan.min_sites}"
+                    f"and training needs {self.study.min_sites}"
                 )
             before = len(nodes)
             time.sleep(_POLL_SECONDS)
@@ -154,7 +155,7 @@ class Training:
         if not self._accept_failures and (left_out := self._coordinator.run.left_out):
             raise ValueError(" ".join(f"Site {site}: {why}." for site, why in left_out.items()))
         if not self._training and self.out is not None:
-            save_forest(self.forests[self.plan.methods[0]], self.out)
+            save_forest(self.forests[self.study.methods[0]], self.out)
         reported = _users_view(results)
         return self._fit_metrics(reported) if self._fit_metrics and reported else {}
 

@@ -20,7 +20,7 @@ class Estimate(msgspec.Struct, frozen=True, order=True):
     high: float
 
 
-class Tally(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
+class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
     """What every task counts. A task's own tally adds to it, and works out the metrics.
 
     Args:

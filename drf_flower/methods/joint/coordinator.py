@@ -1,4 +1,4 @@
-"""`joint`: all trees grow together, one level a round, from histograms summed over the sites."""
+"""The coordinator's half of `joint`: it asks for histograms, and chooses the splits."""
 
 import math
 from collections.abc import Callable, Generator
@@ -8,10 +8,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
-from drf_flower.federation import value_counts
-from drf_flower.federation.fixed_point import ROUND_BYTES
-from drf_flower.federation.frontier import arrays_of, by_width, layout_of
-from drf_flower.federation.levels import (
+from drf_flower.federation.fixed_point import ROUND_BYTES, Layout, Scale
+from drf_flower.federation.run import Conversation, CutShort, Run
+from drf_flower.forest.binning import Bins
+from drf_flower.forest.growth import feature_order
+from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.splitter import LANE_SIZE, new_search
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.trees import Trees
+from drf_flower.methods.joint import binning
+from drf_flower.methods.joint.messages import Advance, Candidates, Histograms, NewTrees
+from drf_flower.methods.joint.site import arrays_of, by_width, layout_of
+from drf_flower.methods.joint.splitter import (
     HIGH,
     MAY_MISS,
     Decisions,
@@ -19,22 +27,14 @@ from drf_flower.federation.levels import (
     choose_candidates,
     decide,
 )
-from drf_flower.federation.messages import Advance, Candidates, Histograms, NewTrees, Scale
-from drf_flower.federation.plan import Plan
-from drf_flower.federation.run import Conversation, CutShort, Layout, Run
-from drf_flower.federation.wave import TreeBatch
-from drf_flower.forest.binning import Bins
-from drf_flower.forest.growth import feature_order
-from drf_flower.forest.model import Federation, Forest
-from drf_flower.forest.splitter import LANE_SIZE, new_search
-from drf_flower.forest.tree_settings import TreeSettings
-from drf_flower.forest.trees import Trees
+from drf_flower.methods.joint.tree_batch import TreeBatch
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
+from drf_flower.study import Study
 
 DEFAULT_DEPTH = 32
 _SPARE_ROUNDS = 2  # for nodes that find no cut at first
-_WAVE_BYTES = 2**30  # what the trees that grow together may take, at a site or the coordinator
+_BATCH_BYTES = 2**30  # what the trees that grow together may take, at a site or the coordinator
 _MOST_CANDIDATES = 2**24
 
 Sent = TypeVar("Sent")
@@ -42,8 +42,8 @@ Received = TypeVar("Received")
 Total = Callable[[Histograms, Layout], Generator[Sent, Received, list[Array]]]
 
 
-def rounds(plan: Plan) -> int:
-    return value_counts.ROUNDS + (plan.growth.max_depth or DEFAULT_DEPTH) + _SPARE_ROUNDS
+def rounds(study: Study) -> int:
+    return binning.ROUNDS + (study.tree.max_depth or DEFAULT_DEPTH) + _SPARE_ROUNDS
 
 
 def _sample_share(growth: TreeSettings, total_rows: int) -> float:
@@ -67,30 +67,29 @@ class JointGrower:
         leaf_floor: int = 1,
     ) -> None:
         growth = replace(growth, max_depth=growth.max_depth or DEFAULT_DEPTH)
+        self.settings = growth.with_floor(leaf_floor, total_rows)
         self._schema, self._bins, self._scale, self._seed = schema, bins, scale, seed
         self._total_rows, self._share = total_rows, _sample_share(growth, total_rows)
-        self._rules = growth.with_floor(leaf_floor, total_rows).rules(
-            total_rows, len(schema.columns)
-        )
+        self._rules = self.settings.rules(total_rows, len(schema.columns))
         self._features = feature_order(schema)
         self._search = new_search((LANE_SIZE + 1) * schema.width, schema.width)
-        self.waves: list[Trees] = []
+        self.batches: list[Trees] = []
 
     def grow(self, indices: range, total: Total[Sent, Received]) -> Generator[Sent, Received, None]:
-        """Append the trees to `waves`. If CutShort passes through, it has those grown so far."""
+        """Append the trees to `batches`. If CutShort passes through, it has those grown so far."""
         per_tree = self._total_rows * (4 + len(self._bins.edges) / 4)
-        at_once = max(1, int(_WAVE_BYTES / per_tree))
+        at_once = max(1, int(_BATCH_BYTES / per_tree))
         for first in range(0, len(indices), at_once):
-            wave = TreeBatch(
+            batch = TreeBatch(
                 self._roots(indices[first : first + at_once]), self._schema, self._rules
             )
             try:
-                yield from self._grow_wave(wave, indices[first], total)
+                yield from self._grow_batch(batch, indices[first], total)
             except CutShort:
-                if wave.n_levels:
-                    self.waves.append(wave.trees(self._bins, self._scale))
+                if batch.n_levels:
+                    self.batches.append(batch.trees(self._bins, self._scale))
                 raise
-            self.waves.append(wave.trees(self._bins, self._scale))
+            self.batches.append(batch.trees(self._bins, self._scale))
 
     def _roots(self, indices: range) -> Level:
         n_trees, width = len(indices), self._schema.width
@@ -109,26 +108,26 @@ class JointGrower:
             reach=reach,
         )
 
-    def _grow_wave(
-        self, wave: TreeBatch, first_tree: int, total: Total[Sent, Received]
+    def _grow_batch(
+        self, batch: TreeBatch, first_tree: int, total: Total[Sent, Received]
     ) -> Generator[Sent, Received, None]:
-        level, rules, edges = wave.roots, self._rules, self._bins.edges
+        level, rules, edges = batch.roots, self._rules, self._bins.edges
         edge_counts = (self._bins.lane_bins - 1).astype(np.int32)
-        plant = NewTrees(
+        new_trees = NewTrees(
             first_tree, len(level.ids), self._share, edge_counts, edges[edges < np.inf], self._scale
         )
-        step: dict[str, Any] = {"plant": plant}
-        while len(level.ids) and wave.n_levels < rules.max_depth + _SPARE_ROUNDS:
+        step: dict[str, Any] = {"new_trees": new_trees}
+        while len(level.ids) and batch.n_levels < rules.max_depth + _SPARE_ROUNDS:
             made, first_node = Decisions.blank(level), 0
             while first_node < len(level.ids):
                 wanted = self._candidates(level, first_node, made)
-                layout = layout_of(wanted, regression=not self._schema.classes)
+                layout = layout_of(wanted, regression=self._schema.task.statistic == "sums")
                 sums = by_width((yield from total(Histograms(wanted, **step), layout)))
                 asked, cells = arrays_of(wanted), np.zeros(3, np.int64)
                 if not decide(level, first_node, rules, asked, *sums, self._search, cells, made):
                     raise CutShort("The sites' sums contradict each other.")
                 step, first_node = {}, first_node + len(wanted.widths)
-            level, keep = wave.descend(level, made)
+            level, keep = batch.descend(level, made)
             step = {"advance": Advance(made.splits, keep)}
 
     def _candidates(self, level: Level, first: int, made: Decisions) -> Candidates:
@@ -158,18 +157,18 @@ class JointGrower:
         )
 
 
-def train(run: Run) -> Conversation[Forest]:
-    plan, schema = run.plan, run.schema
-    bins, scale = yield from value_counts.agree_bins(run)
+def train(run: Run) -> Conversation[dict[str, Forest]]:
+    study, schema = run.study, run.schema
+    bins, scale = yield from binning.agree_bins(run)
     grower = JointGrower(
-        schema, bins, scale, plan.growth, run.total_rows, plan.seed, run.leaf_floor
+        schema, bins, scale, study.tree, run.total_rows, study.seed, run.leaf_floor
     )
     record = Federation("joint")
     try:
-        yield from grower.grow(range(plan.n_estimators), run.total)
+        yield from grower.grow(range(study.n_trees), run.total)
     except CutShort as cause:
-        if not grower.waves:
+        if not grower.batches:
             raise
         run.note(f"The forest is cut short. {cause}")
         record = Federation("joint", cut_short=True)
-    return Forest.averaging(schema, Trees.join(grower.waves), record)
+    return {"joint": Forest.averaging(schema, Trees.join(grower.batches), record, grower.settings)}

@@ -8,11 +8,11 @@ import numpy as np
 
 from drf_flower.checks import require, within
 from drf_flower.compiled import Array
-from drf_flower.federation.fixed_point import MOST_ROUND_BYTES, count_type, scale_between
-from drf_flower.federation.messages import CountValues, Scale
+from drf_flower.federation.fixed_point import MOST_ROUND_BYTES, Scale, count_type, scale_between
 from drf_flower.federation.run import Conversation, Run
 from drf_flower.forest.binning import Bins, empty_bins, place_edges
 from drf_flower.forest.sparse import starts_of, stretches
+from drf_flower.methods.joint.messages import CountValues
 
 ROUNDS = 4
 _MOST_BITS = 12  # the first round's cells are then a float's sign and exponent
@@ -92,7 +92,9 @@ def _occupied_cells(run: Run, wanted: Array) -> Conversation[tuple[Array, Array,
 def agree_bins(run: Run) -> Conversation[tuple[Bins, Scale]]:
     """Bins for all features, and for regression the scale of the target."""
     schema, bins = run.schema, empty_bins(run.schema)
-    counted = [column.kind != "category" for column in schema.columns] + [not schema.classes]
+    counted = [column.kind != "category" for column in schema.columns] + [
+        schema.task.statistic == "sums"
+    ]
     columns, firsts, lasts, counts = (np.empty(0, np.uint64),) * 4
     if any(counted):
         columns, firsts, lasts, counts = yield from _occupied_cells(run, np.flatnonzero(counted))

@@ -7,6 +7,7 @@ subtracts it, so the masks cancel in the total over all sites, and only there.
 import hashlib
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -15,7 +16,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from drf_flower.compiled import Array
-from drf_flower.federation.messages import Ask, Refused
+from drf_flower.federation.protocol import Ask, Refused
 from drf_flower.packet import Packet
 
 KEY_BYTES = 32
@@ -30,8 +31,8 @@ def public_key(private_key: bytes) -> bytes:
     return X25519PrivateKey.from_private_bytes(private_key).public_key().public_bytes_raw()
 
 
-def apply(
-    vectors: Sequence[Array], name: str, private_key: bytes, ask: Ask, packet: Packet
+def mask(
+    vectors: Sequence[Array], name: str, private_key: bytes, ask: Ask[Any], packet: Packet
 ) -> None:
     """Mask unsigned vectors in place. `packet` is the ask as it arrived."""
     if ask.peers.get(name) != public_key(private_key):
@@ -54,5 +55,5 @@ def apply(
             step = len(_ZEROS) // vector.itemsize
             for first in range(0, len(vector), step):
                 part = vector[first : first + step]
-                mask = stream.update(_ZEROS[: part.nbytes])
-                combine(part, np.frombuffer(mask, part.dtype.newbyteorder("<")), out=part)
+                pad = stream.update(_ZEROS[: part.nbytes])
+                combine(part, np.frombuffer(pad, part.dtype.newbyteorder("<")), out=part)

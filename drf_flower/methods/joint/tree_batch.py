@@ -3,13 +3,13 @@
 import numpy as np
 
 from drf_flower.compiled import Array
-from drf_flower.federation.levels import HIGH, LOW, MAY_MISS, Decisions, Level
-from drf_flower.federation.messages import Scale
+from drf_flower.federation.fixed_point import Scale
 from drf_flower.forest.binning import Bins
 from drf_flower.forest.grower import Rules
 from drf_flower.forest.sparse import SparseRows, starts_of, stretches
 from drf_flower.forest.splitter import LANE_SIZE
 from drf_flower.forest.trees import Trees, breadth_first, on_edges
+from drf_flower.methods.joint.splitter import HIGH, LOW, MAY_MISS, Decisions, Level
 from drf_flower.schema import Schema
 
 
@@ -78,7 +78,7 @@ class TreeBatch:
         return following, (stays[:, 0] + 2 * stays[:, 1]).astype(np.int32)
 
     def _is_open(self, n_rows: Array, n_classes: Array, depths: Array) -> Array:
-        mixed = n_classes > bool(self._schema.classes)
+        mixed = n_classes > (self._schema.task.statistic == "counts")
         return np.asarray(
             mixed & (n_rows >= self._rules.min_split) & (depths < self._rules.max_depth)
         )
@@ -99,7 +99,7 @@ class TreeBatch:
         held = SparseRows.join([SparseRows.of(root_counts), *self.counts])
         is_leaf = nodes == 0
         leaf_ids = order[is_leaf]
-        if schema.classes:
+        if schema.task.statistic == "counts":
             pure = held.sizes[leaf_ids] == 1
             nodes[is_leaf] = np.where(pure, -1 - held.columns[starts_of(held.sizes)[leaf_ids]], 0)
             leaves = held.take(leaf_ids[~pure]).shares()

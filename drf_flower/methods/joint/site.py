@@ -7,18 +7,26 @@ import numpy as np
 
 from drf_flower.checks import require, within
 from drf_flower.compiled import Array, inlined, kernel, random_below, signed, unsigned
-from drf_flower.federation.fixed_point import MOST_ROUND_BYTES, TARGET_BITS, in_steps
-from drf_flower.federation.messages import Advance, Candidates, Histograms, NewTrees
-from drf_flower.federation.run import Layout
-from drf_flower.forest.binning import EDGES_PER_LANE, bin_rows, empty_bins
+from drf_flower.federation.fixed_point import (
+    MOST_ROUND_BYTES,
+    TARGET_BITS,
+    Layout,
+    bytes_of,
+    in_steps,
+)
+from drf_flower.federation.protocol import Refused
+from drf_flower.federation.site_rows import SiteRows
+from drf_flower.forest.binning import EDGES_PER_LANE, Bins, empty_bins
 from drf_flower.forest.grower import partition
 from drf_flower.forest.splitter import LANE_SIZE, MISSING
+from drf_flower.methods.joint import binning
+from drf_flower.methods.joint.messages import Advance, Candidates, CountValues, Histograms, NewTrees
 from drf_flower.packet import Ints
 from drf_flower.schema import Schema
 
 _COUNT_TYPES = (np.uint8, np.uint16, np.uint32)
 _SUM_TYPES = (np.uint32, np.uint64, np.uint64)
-_MOST_PLANTED = 2**31
+_MOST_STARTED = 2**31
 
 
 @kernel
@@ -59,18 +67,20 @@ def _advance(
 
 
 class Frontier(msgspec.Struct):
-    plant: NewTrees
+    new_trees: NewTrees
     rows: Ints  # grouped by open node
     sizes: Ints
 
     @classmethod
-    def planted(cls, plant: NewTrees, usable: Array, seed: int) -> Self:
+    def started(cls, new_trees: NewTrees, usable: Array, seed: int) -> Self:
         """Each row joins each tree by its own draw, so counts are of distinct rows."""
-        require(plant.n_trees * len(usable) < _MOST_PLANTED, "too many trees are planted at once")
-        rows = np.empty(plant.n_trees * len(usable) + 1, np.int32)
-        sizes = np.empty(plant.n_trees, np.int32)
-        n_drawn = _draw_rows(usable, plant.first_tree, plant.share, seed, rows, sizes)
-        return cls(plant, rows[:n_drawn], sizes)
+        require(
+            new_trees.n_trees * len(usable) < _MOST_STARTED, "too many trees are started at once"
+        )
+        rows = np.empty(new_trees.n_trees * len(usable) + 1, np.int32)
+        sizes = np.empty(new_trees.n_trees, np.int32)
+        n_drawn = _draw_rows(usable, new_trees.first_tree, new_trees.share, seed, rows, sizes)
+        return cls(new_trees, rows[:n_drawn], sizes)
 
     def advance(self, step: Advance, codes: Array) -> None:
         valid = len(step.splits) == len(step.keep) == len(self.sizes) and within(step.keep, 0, 3)
@@ -81,20 +91,19 @@ class Frontier(msgspec.Struct):
         self.rows, self.sizes = self.rows[:n_kept], after[:n_open]
 
 
-def bin_for(plant: NewTrees, schema: Schema, values: Array, targets: Array) -> tuple[Array, Array]:
-    """Codes and integer targets under the agreed bins and scale."""
-    bins, counts = empty_bins(schema), plant.edge_counts
+def _bins_of(new_trees: NewTrees, schema: Schema) -> Bins:
+    bins, counts = empty_bins(schema), new_trees.edge_counts
     valid = len(counts) == len(bins.edges) and within(counts, 0, EDGES_PER_LANE)
-    require(valid and counts.sum() == len(plant.edges), "the bins are malformed")
-    bins.edges[np.arange(LANE_SIZE) < counts[:, None]] = plant.edges
+    require(valid and counts.sum() == len(new_trees.edges), "the bins are malformed")
+    bins.edges[np.arange(LANE_SIZE) < counts[:, None]] = new_trees.edges
     require((bins.edges[:, :-1] <= bins.edges[:, 1:]).all(), "the bins are out of order")
-    return bin_rows(bins, values), integer_targets(plant, schema, targets)
+    return bins
 
 
-def integer_targets(plant: NewTrees, schema: Schema, targets: Array) -> Array:
-    if schema.classes:
-        return np.maximum(targets, 0).astype(np.int64)  # rows of no class are never planted
-    return in_steps(targets, plant.scale, TARGET_BITS)
+def integer_targets(new_trees: NewTrees, schema: Schema, targets: Array) -> Array:
+    """Each row's class, or its amount in steps of the agreed scale."""
+    channels, amounts = schema.task.node_targets(targets)
+    return in_steps(amounts, new_trees.scale, TARGET_BITS) if len(amounts) else channels
 
 
 def arrays_of(wanted: Candidates) -> tuple[Array, ...]:
@@ -216,11 +225,28 @@ def sum_histograms(
         frontier.advance(request.advance, codes)
     wanted = request.candidates
     _check(wanted, len(frontier.sizes), len(codes), schema.width)
-    layout = layout_of(wanted, regression=not schema.classes)
-    require(sum(t.itemsize * size for t, size in layout) <= MOST_ROUND_BYTES, "too many cells")
+    layout = layout_of(wanted, regression=schema.task.statistic == "sums")
+    require(bytes_of(layout) <= MOST_ROUND_BYTES, "too many cells")
     vectors = [np.zeros(size, dtype) for dtype, size in layout]
     rows = frontier.rows[frontier.sizes[: wanted.first_node].sum(dtype=np.int64) :].view(np.uint32)
     scratch = np.zeros(len(schema.classes), np.int64), np.empty(len(targets), np.int64)
     sizes, next_cell = frontier.sizes[wanted.first_node :], np.zeros(3, np.int64)
     _fill(arrays_of(wanted), codes, targets, rows, sizes, *scratch, *by_width(vectors), next_cell)
     return vectors
+
+
+def count_values(rows: SiteRows, request: CountValues) -> list[Array]:
+    """How many of the training `rows` lie in each cell of the `request`."""
+    return binning.count(request, rows.values, rows.targets, rows.training_rows)
+
+
+def answer_histograms(rows: SiteRows, request: Histograms) -> list[Array]:
+    """The histograms of the training `rows` that the `request` asks for."""
+    if request.new_trees:
+        training, seed = np.flatnonzero(rows.training_rows), rows.secret_seed("joint")
+        rows.progress = Frontier.started(request.new_trees, training, seed)
+    if (frontier := rows.progress) is None:
+        raise Refused("it has no trees to continue")
+    codes = rows.binned(_bins_of(frontier.new_trees, rows.schema))
+    targets = integer_targets(frontier.new_trees, rows.schema, rows.targets)
+    return sum_histograms(frontier, request, codes, targets, rows.schema)

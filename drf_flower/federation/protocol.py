@@ -1,0 +1,160 @@
+"""What travels between a coordinator and its sites, whatever the method.
+
+A request goes out in an Ask, and its reply comes back in an Answer. Both travel as packets, which
+hold only JSON and plain arrays. A run starts with Describe and may end with Finish. The requests
+between them belong to the methods.
+"""
+
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+
+from drf_flower.forest.model import Forest
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.limits import MAX_ROWS, MAX_TREES
+from drf_flower.packet import Words
+from drf_flower.privacy.budget import Privacy
+from drf_flower.schema import Schema
+from drf_flower.table.columns import Column, Label
+from drf_flower.table.reading import Reading
+from drf_flower.tasks.tally import Tally
+
+PROTOCOL = 2
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)]
+TreeCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_TREES)]
+Name = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]{1,100}\Z")]
+MAX_REASON = 1000  # characters
+
+
+class Refused(ValueError):
+    """A site's reason for not answering. It names no cell or path, so the server may see it."""
+
+
+class Message(msgspec.Struct, frozen=True, eq=False, tag=True, forbid_unknown_fields=True):
+    """A request or a reply. Its class's name tells it from others on the wire."""
+
+
+Body = TypeVar("Body", bound=Message)
+TaskTally = TypeVar("TaskTally", bound=Tally)
+
+
+class Envelope(msgspec.Struct):
+    """What any release can read of an Ask or an Answer, before it knows the body's type."""
+
+    protocol: int
+    site: Name | None = None
+    method: Name | None = None
+
+
+class Ask(msgspec.Struct, Generic[Body], frozen=True, eq=False):
+    """A request, with the terms of its run.
+
+    Args:
+        protocol: The version of this module that the coordinator speaks.
+        run: The run's name.
+        round: Counts the run's requests.
+        request: What is asked.
+        schema: The agreed one. Before there is any, the public one of a private run.
+        method: The method that the request belongs to; None for Describe and Finish.
+        seed: The study's.
+        evaluating: The site keeps its test rows out of all training.
+        peers: The sites' public keys by name, if sums are to be masked.
+        privacy: The guarantee that each method of the run is to have.
+    """
+
+    protocol: int
+    run: Name
+    round: Count
+    request: Body
+    schema: Schema | None = None
+    method: Name | None = None
+    seed: int = 0
+    evaluating: bool = False
+    peers: dict[str, bytes] = {}
+    privacy: Privacy | None = None
+
+
+class Answer(msgspec.Struct, Generic[Body], frozen=True, eq=False):
+    """The `reply` of the site named `site`, which speaks this `protocol` version."""
+
+    protocol: int
+    site: Name
+    reply: Body
+
+
+class Refusal(Message, frozen=True):
+    """The reply of a site that will not or cannot answer, for this `reason`."""
+
+    reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
+
+
+class Describe(Message, frozen=True):
+    """Asks a site what its table looks like, for a run of this `task` by these `methods`."""
+
+    task: str
+    methods: tuple[str, ...]
+
+
+class Description(Message, frozen=True):
+    """What a site says of its table, from which all sites' schema is agreed.
+
+    Args:
+        columns: With the categories that the site names.
+        classes: Those that it names.
+        named: False if its columns only have positions.
+        rows: How many it has; 0 in a private run.
+        leaf_floor: The fewest rows that it wants behind a leaf.
+        blank: Columns with no value here, whose kind other sites decide.
+        withheld: Columns that it leaves out, as identifiers or free text.
+        reading: How its file was read.
+        public_key: For secure sums.
+        wants_masks: It sends sums only if they are masked.
+        public: This is a public schema, and tells nothing of the rows.
+    """
+
+    columns: tuple[Column, ...]
+    classes: tuple[Label, ...]
+    named: bool
+    rows: Count
+    leaf_floor: Count = 1
+    blank: tuple[str, ...] = ()
+    withheld: tuple[str, ...] = ()
+    reading: Reading | None = None
+    public_key: bytes = b""
+    wants_masks: bool = False
+    public: bool = False
+
+
+class Summed(Message, frozen=True):
+    """A request whose replies count only as their total over sites. Sites mask them."""
+
+
+class Sums(Message, frozen=True):
+    """The reply to any Summed request: unsigned `vectors`, which add up modulo their width."""
+
+    vectors: tuple[Words, ...]
+
+
+class Finish(Message, frozen=True):
+    """Delivers the model.
+
+    Args:
+        forest: The model.
+        alone: The number and settings of the trees that a site would have grown by itself. If
+            given, the site evaluates the model against such a forest.
+    """
+
+    forest: Forest
+    alone: tuple[TreeCount, TreeSettings] | None = None
+
+
+class Delivered(Message, frozen=True):
+    """The reply to Finish of a site that gives no evaluation."""
+
+
+class Evaluation(Message, Generic[TaskTally], frozen=True):
+    """On one site's test rows: the `federated` forest, and the site's `own` if it has one."""
+
+    federated: TaskTally
+    own: TaskTally | None = None

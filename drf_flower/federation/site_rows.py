@@ -1,0 +1,148 @@
+"""A site's rows under the agreed schema: all that the site half of a method works from."""
+
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from drf_flower.compiled import Array
+from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.protocol import Refused
+from drf_flower.forest.binning import Bins, bin_rows, find_bins
+from drf_flower.forest.conversion import convert_trees
+from drf_flower.forest.growth import BinnedRows, grow_trees
+from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
+from drf_flower.forest.model import Forest
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
+
+_TOO_FEW = "it has too few rows to grow a tree"
+
+
+@dataclass(eq=False, kw_only=True)
+class SiteRows:
+    """The encoded rows, and the terms under which a run may use them.
+
+    Args:
+        name: The site's.
+        policy: The site's.
+        secret: The site's; empty under the open policy.
+        schema: The agreed one.
+        values: The encoded features.
+        targets: The encoded targets.
+        y: The targets as they were given.
+        seed: The study's.
+        evaluating: Whether the test rows stay out of training.
+        estimator: A scikit-learn forest to grow the site's own trees with.
+        n_jobs: Threads.
+        progress: What the method wants back with its next request, even in a new process.
+    """
+
+    name: str
+    policy: SitePolicy
+    secret: bytes
+    schema: Schema
+    values: Array
+    targets: Array
+    y: Any
+    seed: int
+    evaluating: bool
+    estimator: Any = None
+    n_jobs: int | None = 1
+    progress: Any = None
+    _last_binned: tuple[Bins, Array] | None = None
+
+    def secret_seed(self, purpose: str) -> int:
+        """A seed for this `purpose` in this run, which only the site can work out."""
+        return derive_seed(purpose, self.seed, self.name, secret=self.secret)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Changes when the rows do."""
+        return zlib.crc32(self.values.ravel("K").data, zlib.crc32(self.targets.data))
+
+    @cached_property
+    def _usable(self) -> Array:
+        return self.schema.task.usable(self.targets)
+
+    @cached_property
+    def _places(self) -> Array:
+        # Neither a schema nor, where there is a secret, a seed can move the hold-outs.
+        parts = () if self.secret else (self.seed, self.name)
+        seed = derive_seed("hold-out", *parts, secret=self.secret)
+        return stratified_places(self.schema.task.strata(self.y), seed)
+
+    @property
+    def test_rows(self) -> Array:
+        """A mask of the rows on which the final model is scored."""
+        return np.asarray(self._usable & (self._places < HELD_OUT_SHARE))
+
+    @property
+    def ranking_rows(self) -> Array:
+        """A mask of the training rows that a method may hold out to score or calibrate trees."""
+        return np.asarray(self._usable & (self._places > 1 - HELD_OUT_SHARE))
+
+    @property
+    def training_rows(self) -> Array:
+        """A mask of the rows that may shape the model."""
+        return self._usable & ~self.test_rows if self.evaluating else self._usable
+
+    @cached_property
+    def _bins(self) -> Bins:
+        return find_bins(self.schema, self.values, strict=self.policy.screens)
+
+    def binned(self, bins: Bins) -> Array:
+        """The codes of all rows under `bins`. Asking again with the same bins is free."""
+        if not self._last_binned or not np.array_equal(self._last_binned[0].edges, bins.edges):
+            self._last_binned = bins, bin_rows(bins, self.values, self.n_jobs)
+        return self._last_binned[1]
+
+    def grow(
+        self, n_trees: int, settings: TreeSettings, training: Array, targets: Array | None = None
+    ) -> Forest:
+        """The site's own forest, with its floor of rows behind every leaf.
+
+        Args:
+            n_trees: The forest's size.
+            settings: For each tree. A site with an estimator uses that one's instead.
+            training: A mask of the rows to grow on.
+            targets: Others to split on than the true ones. A site's estimator ignores them.
+        """
+        floor, n_rows = self.policy.leaf_floor, int(np.count_nonzero(training))
+        settings.check(type(self.schema.task))
+        if n_rows < 2 * floor:
+            raise Refused(_TOO_FEW)
+        if self.estimator is not None:
+            return self._grow_with_estimator(n_trees, training)
+        codes = self.binned(self._bins)
+        targets = np.where(training, self.targets, 0) if targets is None else targets
+        trees = grow_trees(
+            BinnedRows(self.schema, self._bins, codes, targets, training),
+            settings,
+            range(n_trees),
+            self.seed,
+            site=self.name,
+            secret=self.secret,
+            leaf_floor=floor,
+            n_jobs=self.n_jobs,
+        )
+        return Forest.averaging(self.schema, trees, grown_with=settings.with_floor(floor, n_rows))
+
+    def _grow_with_estimator(self, n_trees: int, training: Array) -> Forest:
+        from sklearn.base import clone
+
+        floor, n_rows = self.policy.leaf_floor, int(np.count_nonzero(training))
+        settings = TreeSettings.of_estimator(self.estimator).with_floor(floor, n_rows)
+        fitted = clone(self.estimator).set_params(
+            n_estimators=n_trees,
+            min_samples_leaf=settings.min_samples_leaf,
+            random_state=self.secret_seed("site") % 2**32,
+        )
+        fitted.fit(self.values[training], self.targets[training])
+        if min(tree.tree_.n_node_samples[0] for tree in fitted) < floor:
+            raise Refused(_TOO_FEW)
+        trees = convert_trees(fitted, getattr(fitted, "classes_", None), self.name)
+        return Forest.averaging(self.schema, trees, grown_with=settings)

@@ -1,0 +1,143 @@
+"""The simplest carrier, with every site in this process, and `federate`, which uses it."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from drf_flower.federation.coordinator import Coordinator
+from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.protocol import Ask
+from drf_flower.federation.site import Site, read_ask
+from drf_flower.methods import METHODS
+from drf_flower.packet import Packet
+from drf_flower.schema import Schema
+from drf_flower.study import DEFAULT_METHOD, Study
+from drf_flower.threads import count_threads, in_order
+
+if TYPE_CHECKING:
+    from drf_flower.forest.estimators import Estimator
+
+_THREADED_CELLS = 200_000  # on smaller tables, threads only contend for the GIL
+
+Tables = Sequence[tuple[Any, Any]] | Mapping[str, tuple[Any, Any]]
+
+
+def make_sites(
+    tables: Tables, policy: SitePolicy | Sequence[SitePolicy] | None, n_jobs: int | None
+) -> list[Site]:
+    """Sites for `tables` and `policy` as `federate` takes them. They share `n_jobs` by size."""
+    named: dict[Any, tuple[Any, Any]] = dict(
+        tables.items() if isinstance(tables, Mapping) else enumerate(tables)
+    )
+    if not named or any(len(pair) != 2 for pair in named.values()):
+        raise ValueError("sites must be a list or a dict of (X, y) pairs, with at least one")
+    policies = (
+        policy if isinstance(policy, Sequence) else [policy or SitePolicy.open()] * len(named)
+    )
+    if len(policies) != len(named):
+        raise ValueError(f"there are {len(named)} sites but {len(policies)} policies")
+    threads_per_row = count_threads(n_jobs) / max(1, sum(len(X) for X, _ in named.values()))
+    return [
+        Site(name, X, y, site_policy, METHODS, n_jobs=math.ceil(len(X) * threads_per_row))
+        for (name, (X, y)), site_policy in zip(named.items(), policies, strict=True)
+    ]
+
+
+def _reply(node: int, site: Site, request: Packet, ask: Ask[Any]) -> tuple[int, Packet]:
+    try:
+        return node, site.reply(request, ask)
+    except ValueError as error:
+        raise ValueError(f"Site {site.name}: {error}") from error
+
+
+def run_locally(
+    sites: Sequence[Site], study: Study, after_round: Callable[[], object] = lambda: None
+) -> Coordinator:
+    """Carry a whole run of `study` among `sites`, and call `after_round` after each round.
+
+    The results are in the returned coordinator's `forests` and `evaluations`.
+    """
+    coordinator = Coordinator(study, METHODS, strict=True)
+    while (request := coordinator.request) is not None:
+        nodes: Any = range(len(sites)) if coordinator.nodes is None else coordinator.nodes
+        ask = read_ask(request, METHODS)
+        calls = (functools.partial(_reply, node, sites[node], request, ask) for node in nodes)
+        n_cells = coordinator.run.total_rows * len(ask.schema.columns) if ask.schema else 0
+        # Private sites do not tell their rows, and drawing noise releases the GIL.
+        threaded = n_cells >= _THREADED_CELLS or (ask.privacy and ask.method)
+        n_threads = min(count_threads(study.n_jobs), len(nodes)) if threaded else 1
+        coordinator.receive(in_order(calls, n_threads))
+        after_round()
+    return coordinator
+
+
+def federate(
+    sites: Tables,
+    method: str = DEFAULT_METHOD,
+    *,
+    task: str = "classification",
+    policy: SitePolicy | Sequence[SitePolicy] | None = None,
+    n_estimators: int | None = None,
+    criterion: str | None = None,
+    max_depth: int | None = None,
+    max_features: Literal["default", "sqrt", "log2"] | float | None = "default",
+    min_samples_split: float = 2,
+    min_samples_leaf: float = 1,
+    bootstrap: bool = True,
+    max_samples: float | None = None,
+    class_weight: str | Mapping[Any, float] | None = None,
+    voting: str = "soft",
+    validation: tuple[Any, Any] | None = None,
+    evaluate: bool = False,
+    schema: Schema | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    secure_sums: bool = False,
+    min_sites: int = 1,
+    n_jobs: int | None = -1,
+    random_state: Any = None,
+    **method_settings: Any,
+) -> "Estimator":
+    """Train one forest across sites in this process, and return it as a fitted estimator.
+
+    Args:
+        sites: A list of (X, y) pairs, named 0, 1 and so on, or a dict of them by name.
+        method: One of those in docs/methods.md.
+        task: "classification" or "regression".
+        policy: What may leave the sites: one SitePolicy, or one for each. It is open by default.
+        n_estimators: Trees that each site grows, or the size of a forest that is grown together.
+            The default is 100; with `epsilon`, a rule chooses.
+        criterion: As in the estimators, like the seven settings below. The default is the task's.
+        max_depth: The longest path in a tree.
+        max_features: How many features a split considers. The default is the task's.
+        min_samples_split: The fewest rows that are split.
+        min_samples_leaf: The fewest rows in a leaf. A site's policy may raise it.
+        bootstrap: Whether each tree takes a sample of the rows.
+        max_samples: The size of that sample.
+        class_weight: A dict, "balanced" or "balanced_subsample".
+        voting: "soft", "sv" or "wv", for a merged forest.
+        validation: (X, y) at the coordinator, for ranking trees and calibrating `refit`.
+        evaluate: Sites keep a fifth of their rows out of training, and test on them. The counts
+            are in the result's `evaluations_`.
+        schema: A public Schema, used in place of what the sites describe.
+        epsilon: With `delta`, train with this guarantee of differential privacy.
+        delta: 1e-6 by default.
+        secure_sums: Mask sums even where no site's policy requires it.
+        min_sites: Fail if fewer sites remain.
+        n_jobs: Threads.
+        random_state: A seed or a RandomState. It never enters privacy noise.
+        method_settings: The method's own. The four policies take `n_trees_per_client` or
+            `n_total_trees`, the number of trees to keep.
+    """
+    settings = dict(locals())
+    from drf_flower.forest.estimators import as_estimator
+
+    for name in ("sites", "method", "policy", "method_settings"):
+        del settings[name]
+    study = Study.of(method, **settings, **method_settings)
+    coordinator = run_locally(make_sites(sites, policy, n_jobs), study)
+    model = as_estimator(coordinator.forests[method], n_jobs)
+    if evaluate:
+        model.evaluations_ = coordinator.evaluations
+    return model

@@ -1,0 +1,20 @@
+"""`refit`: merge all sites' trees, then set every leaf from the rows of all sites.
+
+The sites send trees, then their sums in every leaf of every tree. Unless the coordinator has
+validation rows, a last round measures how the refitted forest should be calibrated.
+"""
+
+from drf_flower.federation.method import Method
+from drf_flower.methods.merge.messages import Grow
+from drf_flower.methods.refit import coordinator, site
+from drf_flower.methods.refit.messages import Calibrate, SumLeaves
+
+METHOD = Method(
+    name="refit",
+    summary="the sites' trees, with leaves set from all sites' sums",
+    discloses="The coordinator gets each site's trees, and the pooled counts in leaves of its own "
+    "choice. From those it can rebuild the pooled rows to bin precision.",
+    train=coordinator.train,
+    rounds=lambda study: 2 + (study.validation is None),
+    answers={Grow: site.grow, SumLeaves: site.sum_leaves, Calibrate: site.sum_calibration},
+)

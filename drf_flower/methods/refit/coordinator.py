@@ -1,0 +1,65 @@
+"""The coordinator's half of `refit`."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from drf_flower.compiled import Array
+from drf_flower.federation.fixed_point import ROUND_BYTES, Scale, bytes_of
+from drf_flower.federation.policy import LEAST_MASKED_SITES
+from drf_flower.federation.run import Conversation, CutShort, Run
+from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.sparse import SparseRows, starts_of
+from drf_flower.forest.trees import Trees
+from drf_flower.methods.merge.coordinator import collect_trees
+from drf_flower.methods.merge.messages import Grow
+from drf_flower.methods.refit.leaves import LeafPooling, bare, pooling_for
+from drf_flower.methods.refit.messages import CALIBRATION_UNIT, Calibrate, SumLeaves
+
+_DRAWS_PER_ROW = 3.0  # the leaves will hold all sites' rows, so finer trees do better
+
+
+def _pooled_leaves(
+    run: Run, pooling: LeafPooling, trees: Trees, scale: Scale
+) -> Conversation[SparseRows]:
+    leaf_bytes, tables = bytes_of(pooling.layout(1, run.total_rows)), []
+    batch_of_tree = starts_of(trees.leaf_counts)[:-1] * leaf_bytes // ROUND_BYTES
+    for batch in np.unique(batch_of_tree):
+        part = bare(trees.take(np.flatnonzero(batch_of_tree == batch)))
+        n_leaves = len(part.leaves.sizes)
+        layout = pooling.layout(n_leaves, run.total_rows)
+        counts, *sums = yield from run.total(SumLeaves(part, run.total_rows, scale), layout)
+        table = np.column_stack([counts, sums[0].view(np.int64)]) if sums else counts
+        tables.append(SparseRows.of(table.reshape(n_leaves, -1)))
+    return SparseRows.join(tables)
+
+
+def _measured(run: Run, pooling: LeafPooling, request: Calibrate) -> Conversation[Array]:
+    if run.validation is not None:
+        values, targets = run.validation
+        known = run.schema.task.usable(targets)
+        return pooling.measure(request, values[known], targets[known], counted=False)
+    (total,) = yield from run.total(request, [(np.dtype(np.uint64), pooling.n_measures)])
+    return np.asarray(total.view(np.int64) / CALIBRATION_UNIT)
+
+
+def train(run: Run) -> Conversation[dict[str, Forest]]:
+    """Merge the trees of the `run`'s sites, refit their leaves, and calibrate the forest."""
+    study, pooling = run.study, pooling_for(run.schema, run.study.n_jobs)
+    masked = any(run.descriptions[site].wants_masks for site in run.nodes)
+    if masked and len(run.nodes) < LEAST_MASKED_SITES:
+        raise ValueError(f"the sites need secure sums over at least {LEAST_MASKED_SITES} sites")
+    settings = study.tree
+    if settings.bootstrap and settings.max_samples is None:
+        settings = replace(settings, max_samples=_DRAWS_PER_ROW)
+    grow = Grow(study.n_trees, settings, hold_out=run.validation is None)
+    merged, _ = yield from collect_trees(run, grow)
+    scale = pooling.scale(merged.trees)
+    try:
+        pooled = yield from _pooled_leaves(run, pooling, merged.trees, scale)
+        prior = pooling.prior(pooled, len(merged.trees))
+        request = Calibrate(merged.trees.with_leaves(pooled), prior, scale)
+        measured = yield from _measured(run, pooling, request)
+    except CutShort as cause:
+        run.note(f"The trees are merged but not refitted. {cause}")
+        return {"refit": replace(merged, federation=Federation("refit", cut_short=True))}
+    return {"refit": replace(pooling.forest(request, measured), grown_with=merged.grown_with)}

@@ -1,0 +1,131 @@
+"""The one table of options, for the command line, MPI, Flower's run configs and node configs.
+
+An option's name is the keyword that Study.of, SitePolicy or a command takes. The table has no
+defaults: an option that is not given is left out, so each default stands where it takes effect.
+This module imports nothing heavy, since `--help` needs it.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class Option(NamedTuple):
+    """One option. A config takes any of its spellings as a key; a command, with dashes in front."""
+
+    spellings: str  # parted by spaces
+    kind: Any  # of one value
+    metavar: str
+    help: str
+    repeats: bool = False  # a config parts the items with semicolons
+
+    @property
+    def keys(self) -> list[str]:
+        """The spellings, the usual one first."""
+        return self.spellings.split()
+
+
+READING = {
+    "target": Option("target", str, "COL", "The column to predict."),
+    "drop": Option("drop", str, "COL", "Leave a column out.", True),
+    "missing": Option("missing", str, "[COL=]MARK", "Take a value as missing, as in chol=0.", True),
+    "labels": Option("label", str, "A,B=CLASS", "Map labels to a class, as in 1,2=disease.", True),
+    "categories": Option("category", str, "COL", "Read a column as categories.", True),
+    "numbers": Option("number", str, "COL", "Read as numbers; bad cells are missing.", True),
+    "separator": Option("separator", str, "CHAR", "One character, 'tab' or 'space'."),
+    "decimal": Option("decimal", str, ".|,", "The decimal mark, if the cells do not show it."),
+    "dates": Option("dates", str, "dmy|mdy", "Day or month first, if the cells do not show it."),
+    "encoding": Option("encoding", str, "NAME", "For text that is not UTF-8, such as cp1252."),
+    "header_line": Option("header-line", Count, "N", "The line that names the columns."),
+}
+
+TRAINING = {
+    "methods": Option("method methods", str, "NAME", "One of docs/methods.md.", True),
+    "task": Option("task", str, "NAME", "classification (the default) or regression."),
+    "random_state": Option("seed", Seed, "N", "The same seed gives the same result."),
+    "n_estimators": Option(
+        "trees n-estimators", Count, "N", "Trees that each site grows, or that all grow together."
+    ),
+    "n_total_trees": Option(
+        "keep-trees n-total-trees", Count, "N", "Trees that a policy keeps in all."
+    ),
+    "n_trees_per_client": Option(
+        "n-trees-per-client", Count, "N", "Trees that a policy keeps of each site."
+    ),
+    "criterion": Option("criterion", str, "NAME", "gini or entropy."),
+    "max_depth": Option("max-depth", Count, "N", "Limit the trees' depth."),
+    "min_samples_leaf": Option("min-samples-leaf", Count, "N", "The fewest rows in a leaf."),
+    "voting": Option("voting", str, "NAME", "soft, sv or wv."),
+    "evaluate": Option("evaluate", bool, "", "Sites hold test rows out, and score the model."),
+    "min_sites": Option("min-sites", Count, "N", "The fewest sites that may train."),
+    "epsilon": Option("epsilon", float, "X", "The ε of differential privacy."),
+    "delta": Option("delta", float, "X", "Its δ."),
+    "schema": Option("schema", str, "FILE", "A public schema, which private training needs."),
+}
+
+# How one table is dealt out to sites.
+DIVISION = {
+    "site_column": Option("site-column", str, "COL", "Make a site of each value of a column."),
+    "partition": Option(
+        "partition", str, "NAME", "uniform, by_feature, sized, skellam or dirichlet."
+    ),
+    "sites": Option("sites", Count, "N", "The number of sites."),
+    "feature": Option("feature", str, "COL", "The column of by_feature and sized."),
+    "alpha": Option("alpha", float, "X", "The α of dirichlet; by default 0.5."),
+    "mu": Option("mu", float, "X", "The µ of skellam; by default 0.5."),
+}
+
+POLICY = {
+    "leaf_floor": Option("leaf-floor", Count, "N", "The fewest rows behind a leaf; by default 5."),
+    "keep_columns": Option("keep-column", str, "COL", "Use a column that looks like an id.", True),
+    "allow": Option("allow", str, "METHOD", "Also answer this method: refit or joint.", True),
+    "plain_sums": Option("plain-sums", bool, "", "Send sums even if they show this site's rows."),
+}
+
+RUNNING = {
+    "data": Option("data", str, "FILE", "The file of rows."),
+    "out": Option("out", str, "PATH", "Where to write the results."),
+    "name": Option("name", str, "NAME", "This site's name in reports; else a pseudonym."),
+    "validation": Option("validation", str, "FILE", "Rows at the coordinator to rank trees on."),
+    "timeout": Option("timeout", float, "SECONDS", "For the wait for sites, and for each round."),
+}
+
+OPTIONS: dict[str, Option] = READING | TRAINING | DIVISION | POLICY | RUNNING
+
+
+def checked(option: Option, value: Any) -> Any:
+    """The `value` that was given for `option`, or a ValueError that names the option."""
+    try:
+        return msgspec.convert(value, list[option.kind] if option.repeats else option.kind)  # type: ignore[name-defined]
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{option.keys[0]} is not valid: {error}") from None
+
+
+def from_config(config: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """The options in one of Flower's configs, by name.
+
+    Args:
+        config: A run config or a node config, which holds only scalars. An empty text counts as
+            not given, and so does 0 for a count.
+        names: The options that it may hold. Any other key is an error.
+    """
+    name_of = {key: name for name in names for key in OPTIONS[name].keys}
+    given = {}
+    for key, value in config.items():
+        if key not in name_of:
+            raise ValueError(f"unknown key {key!r}: the keys are {', '.join(sorted(name_of))}")
+        option = OPTIONS[name_of[key]]
+        if value == "" or (option.kind is Count and value == 0):
+            continue
+        items = [item.strip() for item in str(value).split(";")]
+        given[name_of[key]] = checked(option, items if option.repeats else value)
+    return given
+
+
+def take(given: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Remove the options with these `names` from those `given`, and return them."""
+    return {name: given.pop(name) for name in names if name in given}

@@ -1,0 +1,152 @@
+"""The one description of a run, whichever interface it comes through."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypeVar
+
+import msgspec
+import numpy as np
+
+from drf_flower.checks import check_count
+from drf_flower.forest.model import parse_voting
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.limits import MAX_TREES
+from drf_flower.options import READING, take
+from drf_flower.privacy.budget import Privacy
+from drf_flower.privacy.sketch import check_schema
+from drf_flower.schema import Schema
+from drf_flower.table.reading import Reading, parse_reading
+from drf_flower.tasks import find_task
+from drf_flower.tasks.task import Combiner, Task
+from drf_flower.threads import count_threads
+
+DEFAULT_METHOD = "rf_s_dts_wa"
+DEFAULT_TREES = 100
+
+OwnSettings = TypeVar("OwnSettings", bound=msgspec.Struct)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """What to train, and how. `Study.of` builds one from settings as users give them.
+
+    Args:
+        methods: The names of the methods to train with. The first gives the model.
+        task: What kind of target there is.
+        seed: All randomness follows from it, apart from privacy noise and sites' secrets.
+        n_estimators: Trees that each site grows, or the size of a forest that is grown together.
+            None leaves it to the method.
+        tree: The settings of each tree.
+        voting: How a merged forest's trees vote.
+        method_settings: Settings that only some methods take, which those methods check.
+        schema: A public schema, used in place of what the sites describe.
+        reading: How files are read.
+        privacy: The guarantee that each method is to have.
+        validation: (X, y) at the coordinator.
+        evaluate: Whether sites keep test rows out of training, and score the model on them.
+        secure_sums: Mask sums even where no site's policy requires it.
+        min_sites: The run fails if fewer remain.
+        n_jobs: Threads at the coordinator.
+    """
+
+    methods: tuple[str, ...]
+    task: type[Task]
+    seed: int
+    tree: TreeSettings
+    n_estimators: int | None = None
+    voting: str = "soft"
+    method_settings: Mapping[str, Any] = field(default_factory=dict)
+    schema: Schema | None = None
+    reading: Reading = field(default_factory=Reading)
+    privacy: Privacy | None = None
+    validation: tuple[Any, Any] | None = None
+    evaluate: bool = False
+    secure_sums: bool = False
+    min_sites: int = 1
+    n_jobs: int | None = -1
+
+    @classmethod
+    def of(
+        cls,
+        methods: str | Sequence[str] = DEFAULT_METHOD,
+        *,
+        task: str = "classification",
+        random_state: Any = None,
+        epsilon: float | None = None,
+        delta: float | None = None,
+        **settings: Any,
+    ) -> Self:
+        """A study from flat settings, under the names that `federate` and options.py give them.
+
+        Args:
+            methods: One name, or several to compare.
+            task: The task's name.
+            random_state: A seed or a RandomState. None draws a seed.
+            epsilon: With `delta`, the privacy guarantee.
+            settings: Other fields of Study, and those of TreeSettings and of `parse_reading`.
+                Any that are left are taken as `method_settings`.
+        """
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
+
+        # These stand for the task's own defaults.
+        for name, unset in (("criterion", None), ("max_features", "default")):
+            if plain.get(name, unset) == unset:
+                plain.pop(name, None)
+        if isinstance(random_state, np.random.RandomState):
+            random_state = random_state.randint(2**31)
+        seed = secrets.randbits(62) if random_state is None else random_state
+        check_count("random_state", seed, 0, 2**63 - 1)
+        if epsilon is None and delta is not None:
+            raise ValueError("a private run needs epsilon")
+        chosen: dict[str, Any] = {"reading": parse_reading(**take(plain, READING))}
+        chosen |= take(plain, {known.name for known in fields(cls)} - _DERIVED)
+        return cls(
+            methods=(methods,) if isinstance(methods, str) else tuple(dict.fromkeys(methods)),
+            task=find_task(task),
+            seed=int(seed),
+            tree=TreeSettings.of(find_task(task), **take(plain, TreeSettings.__struct_fields__)),
+            privacy=None if epsilon is None else Privacy.of(epsilon, delta),
+            **chosen,
+            method_settings=plain,
+        )
+
+    def __post_init__(self) -> None:
+        count_threads(self.n_jobs)
+        check_count("min_sites", self.min_sites, 1)
+        if self.n_estimators is not None:
+            check_count("n_estimators", self.n_estimators, 1, MAX_TREES)
+        if self.combiner not in self.task.combiners:
+            raise ValueError(f"voting is not a setting for {self.task.name}")
+        if self.validation is not None and len(self.validation) != 2:
+            raise ValueError("validation must be a pair (X, y)")
+        if not isinstance(self.schema, Schema | None):
+            raise ValueError("schema must be a Schema, such as Schema.load(path) returns")
+        if self.schema and self.schema.task_name != self.task.name:
+            raise ValueError(
+                f"the schema is one for {self.schema.task_name}, but the task is {self.task.name}"
+            )
+        if self.privacy and self.task.statistic != "counts":
+            raise ValueError("differential privacy is for classification only")
+        if self.privacy and self.schema:
+            check_schema(self.schema)
+
+    def settings_for(self, settings_type: type[OwnSettings]) -> OwnSettings:
+        """Those of `method_settings` that a method's `settings_type` has fields for."""
+        names = self.method_settings.keys() & set(settings_type.__struct_fields__)
+        return settings_type(**{name: self.method_settings[name] for name in names})
+
+    @property
+    def n_trees(self) -> int:
+        """`n_estimators`, for a method that has no rule of its own for a forest's size."""
+        return self.n_estimators or DEFAULT_TREES
+
+    @property
+    def combiner(self) -> Combiner:
+        """How merged trees combine: by the task's plain mean, unless `voting` says otherwise."""
+        voting = parse_voting(self.voting)
+        return self.task.combiners[0] if voting == "soft" else voting
+
+
+# The fields that `Study.of` works out, and that are therefore no settings.
+_DERIVED = {"seed", "tree", "privacy", "method_settings"}
