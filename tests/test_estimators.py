@@ -211,6 +211,14 @@ def test_many_rows_are_predicted_in_blocks_with_the_same_result():
         assert np.array_equal(model.predict(many), np.tile(model.predict(X), 100))
 
 
+def test_a_bad_value_is_refused_on_any_thread():
+    X, y = patients(700)
+    many = X.iloc[np.arange(70_000) % 700].astype({"age": object})
+    many.iloc[-1, 0] = "old"
+    with pytest.raises(ValueError, match="'age' holds a value that is no number"):
+        forest(n_jobs=2).fit(X, y).predict_proba(many)
+
+
 def test_dates_are_ordered():
     days = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=100)})
     model = forest().fit(days, np.arange(100) >= 50)

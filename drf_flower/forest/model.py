@@ -80,7 +80,10 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         federation: Federation | None = None,
         grown_with: TreeSettings | None = None,
     ) -> Self:
-        """The forest that takes the plain mean of its leaves. The arguments are its fields."""
+        """The forest that takes the plain mean of the leaves of `trees`, for `schema`'s task.
+
+        `federation` and `grown_with` are its records, as in the class.
+        """
         combiner = schema.task.combiners[0]
         return cls(schema, trees, combiner, federation=federation, grown_with=grown_with)
 
@@ -197,7 +200,10 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
             yield rows, find_leaves(self._packed, self._checked(values)[rows], n_jobs)
 
     def score_trees(self, values: Array, targets: Array, n_jobs: int | None = 1) -> TreeScores:
-        """How each tree does alone on the held-out `values` and their encoded `targets`."""
+        """How each tree does alone on the held-out `values` and their encoded `targets`.
+
+        The walk uses `n_jobs` threads.
+        """
         require(len(values) == len(targets), "the rows and their targets do not match")
         reached, task = self.reached(values, n_jobs), self.schema.task
         return task.score_trees(len(self.trees), reached, self._leaf_predictions(), targets)

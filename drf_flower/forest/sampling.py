@@ -77,7 +77,7 @@ def plan_sampling(
 
 @kernel
 def draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) -> None:
-    """Fill `sample` with the draw for `seed`. `totals` is scratch, an int64 for each class."""
+    """Fill `sample` with `sampling`'s draw for `seed`. `totals` is scratch, an int64 a class."""
     rows, cumulative = sampling.rows, sampling.cumulative
     for row in range(len(sample)):
         sample[row] = sampling.start[row]
