@@ -9,10 +9,12 @@ from sklearn.metrics import accuracy_score, r2_score
 from tables import tally
 
 from drf_flower import RandomForestClassifier, load
-from drf_flower.experiments import comparison
-from drf_flower.experiments.comparison import best, compare, fit_alone, score, site_forests, write
-from drf_flower.experiments.split import PARTITIONS, Split, pool, sites_by_column
+from drf_flower.evaluation import comparison
+from drf_flower.evaluation.comparison import best, compare, fit_alone, score, site_forests
+from drf_flower.evaluation.split import PARTITIONS, Split, pool, sites_by_column
 from drf_flower.local import make_sites, run_locally
+from drf_flower.report.results import Results
+from drf_flower.runner import Trained, run
 from drf_flower.study import Study
 
 
@@ -97,7 +99,7 @@ def test_the_choice_follows_validation_rows_and_never_test_rows(wine):
     forests = {"true": fit_alone((X, y), plan), "shifted": fit_alone((X, (y + 1) % 3), plan)}
     misled = replace(split, validation=(split.validation[0], (split.validation[1] + 1) % 3))
     assert best(split, forests) == "true"
-    assert compare(misled, forests, plan, title="").chosen == "shifted"
+    assert compare(misled, forests, plan, Results(title="")).chosen == "shifted"
 
 
 def test_loss_decides_only_between_forests_of_like_accuracy(wine, monkeypatch):
@@ -114,7 +116,7 @@ def test_baselines_and_gains_come_from_the_sites_own_trees(wine):
     split = dealt(wine, "by_feature")
     forests, plan = trained(split, ["all"])
     own = site_forests(forests["all"])
-    methods = compare(split, forests, plan, title="", own=own).methods
+    methods = compare(split, forests, plan, Results(title=""), own=own).methods
     each = [score(split, forest, split.all_test).correct for forest in own.values()]
     mean = np.mean(each) / len(split.all_test[1])
     assert methods["mean_site"].summary()["accuracy"] == pytest.approx(mean)
@@ -134,8 +136,10 @@ def test_baselines_and_gains_come_from_the_sites_own_trees(wine):
 def test_the_saved_model_earns_the_reported_score(tmp_path, loader, task, key, metric):
     split = dealt(loader(return_X_y=True, as_frame=True), "dirichlet", task=task)
     forests, plan = trained(split, ["rf_s_dts_a_all", "refit"])
-    results = compare(split, forests, plan, title="")
-    _, document, model = write(results, forests[results.chosen], tmp_path)
-    reported = json.loads(document.read_text())["methods"][results.chosen][key]
+    outcome = Trained(results=Results(title=""), forests=forests, split=split)
+    summary = run(plan, lambda study: outcome, tmp_path)
+    model, document = tmp_path / "model.drf", json.loads((tmp_path / "results.json").read_text())
+    assert f"The model is {document['chosen']}, the best" in summary
+    reported = document["methods"][document["chosen"]][key]
     X, y = split.all_test
     assert reported == pytest.approx(metric(y, load(model).predict(X)))

@@ -17,6 +17,7 @@ EXAMPLE = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.DOTALL 
 INSTALLED = """
 import drf_flower
 from drf_flower.client import ForestClient
+from drf_flower.report.folder import write_report
 from drf_flower.report.results import Results
 from drf_flower.strategies import PerClientAccuracy
 from in_process_flower import grid_of, run_classic
@@ -28,7 +29,7 @@ sites = [(X[::2], y[::2]), (X[1::2], y[1::2])]
 assert drf_flower.federate(sites).score(X, y) > 0.9
 strategy = run_classic(PerClientAccuracy(), grid_of(lambda at: ForestClient(*sites[at]), 2))
 assert strategy.model.score(X, y) > 0.9
-assert Results(title="Installed").write("run").exists()
+assert write_report(Results(title="Installed"), "run").exists()
 """
 
 

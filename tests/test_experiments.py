@@ -161,10 +161,11 @@ def test_skellam_on_a_file_varies_only_the_partition(wine, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "absent"), [("node", ["sklearn", "matplotlib"]), ("comparison", ["flwr"])]
+    ("module", "absent"),
+    [("experiments.node", ["sklearn", "matplotlib"]), ("evaluation.comparison", ["flwr"])],
 )
 def test_imports_stay_light(module, absent):
-    code = f"import sys, drf_flower.experiments.{module}; print(*sys.modules)"
+    code = f"import sys, drf_flower.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not set(absent) & set(loaded)
 

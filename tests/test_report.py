@@ -14,6 +14,7 @@ from tables import tally
 
 from drf_flower.forest.model import Federation
 from drf_flower.report.figures import Bars, HeatMap, Lines, Table
+from drf_flower.report.folder import write_report
 from drf_flower.report.results import MethodResult, Results
 
 
@@ -23,7 +24,7 @@ class Page(HTMLParser):
     def __init__(self, results, folder):
         super().__init__()
         self.tags, self.words, self.drawn = set(), [], []
-        self.feed(results.write(folder).read_text(encoding="utf-8"))
+        self.feed(write_report(results, folder).read_text(encoding="utf-8"))
         self.text = " ".join(" ".join(self.words).split())
         self.json = json.loads((folder / "results.json").read_bytes(), parse_constant=pytest.fail)
 

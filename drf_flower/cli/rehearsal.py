@@ -13,8 +13,7 @@ from rich.progress import Progress
 
 from drf_flower.checks import refuse_past
 from drf_flower.cli.remarks import site_remarks
-from drf_flower.experiments.comparison import compare, write
-from drf_flower.experiments.split import Pair, Split, pool, sites_by_column
+from drf_flower.evaluation.split import Pair, Split, pool, sites_by_column
 from drf_flower.federation.coordinator import Coordinator
 from drf_flower.federation.policy import EVERY_METHOD, SitePolicy
 from drf_flower.forest.model import Forest
@@ -24,6 +23,7 @@ from drf_flower.methods.merge.coordinator import POLICIES
 from drf_flower.report.figures import Table
 from drf_flower.report.results import Results
 from drf_flower.report.wording import cell, some
+from drf_flower.runner import Trained, conclude, run
 from drf_flower.schema import Schema
 from drf_flower.study import Study
 from drf_flower.table.columns import Label, as_text, sorted_categories
@@ -204,21 +204,17 @@ def rehearse(
         job = bar.add_task("Training", total=rounds + 1)
         forests = run_locally(sites, plan, lambda: bar.advance(job)).forests
         bar.update(job, description="Comparing", completed=rounds)
-        results = compare(
-            _on_columns_of(forests[methods[0]], split),
-            forests,
-            plan,
+        known = Results(
             title=f"Predicting {sources.reading.target} across sites",
             notes=[*sources.notes, *remarks],
             settings={**shown, "leaf_floor": policy.leaf_floor},
         )
+        compared = _on_columns_of(forests[methods[0]], split)
+        results, _ = conclude(plan, Trained(results=known, forests=forests, split=compared))
     if remarks:
         print(f"{cell(remarks[0])} The report's notes have all such remarks.", file=sys.stderr)
     chosen, results = str(results.chosen), _with_holdings(results, sources)
-    paths = write(results, forests[chosen], out)
-    print(f"{results.table()}\n\nThe model is {chosen}", end="")
-    print(", the best on the validation rows." if len(forests) > 1 else ".")
-    print(*(f"Wrote {path}" for path in paths), sep="\n")
+    print(run(plan, lambda _: Trained(results=results, forests={chosen: forests[chosen]}), out))
 
 
 def _public_schema(path: Path, sources: Sources) -> Schema:

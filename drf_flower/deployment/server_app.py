@@ -11,6 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from drf_flower.deployment.config import parse_config
 from drf_flower.forest.model import Federation
+from drf_flower.report.folder import write_report
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.report.wording import cell, holding
 from drf_flower.schema import Schema
@@ -129,7 +130,7 @@ def coordinate(grid: Grid, context: Context) -> None:
         notes=notes,
         settings={key: value for key, value in context.run_config.items() if value != ""},
     )
-    results.write(out)
+    write_report(results, out)
     print(
         _summary(results, record),
         f"Wrote model.drf, results.json and report.html in {out}",

@@ -1,1 +1,1 @@
-"""Comparing methods on rows that are all at hand. `split` and `comparison` need no Flower."""
+"""The experiments, each a definition that the Flower apps in nodes.py and node.py run."""

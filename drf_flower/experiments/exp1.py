@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.experiments.comparison import fit_alone, tested
+from drf_flower.evaluation.comparison import fit_alone, tested
+from drf_flower.evaluation.split import Pair
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Best, Settings
-from drf_flower.experiments.split import Pair
 from drf_flower.forest.model import Forest
 from drf_flower.report.figures import Lines
 from drf_flower.report.results import Results

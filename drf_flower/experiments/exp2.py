@@ -1,6 +1,6 @@
 """EXP2: how sites do alone, when their rows differ in kind, in nothing, or only in number."""
 
-from drf_flower.experiments.comparison import alone, best, fit_alone, mean_of, score, site_forests
+from drf_flower.evaluation.comparison import alone, best, fit_alone, mean_of, score, site_forests
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Settings
 from drf_flower.report.figures import Table

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from drf_flower.experiments.comparison import alone, best, fit_alone, mean_of, site_forests, tested
+from drf_flower.evaluation.comparison import alone, best, fit_alone, mean_of, site_forests, tested
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Settings
 from drf_flower.methods.merge.coordinator import POLICIES

@@ -14,13 +14,14 @@ from flwr.serverapp import Grid, ServerApp
 from msgspec.structs import replace
 
 import drf_flower.report.page  # noqa: F401 (matplotlib loads while Ray is starting, not after)
-from drf_flower.experiments.comparison import write
+from drf_flower.evaluation.split import Pair
 from drf_flower.experiments.node import SEAT, TARGET
 from drf_flower.experiments.settings import Settings
-from drf_flower.experiments.split import Pair
 from drf_flower.forest.model import Forest
 from drf_flower.report.results import Results
+from drf_flower.runner import Trained, run
 from drf_flower.strategies.message import ForestStrategy
+from drf_flower.study import Study
 
 Outcome = tuple[Results, Forest | None]
 
@@ -104,8 +105,7 @@ def server_app(experiment: Callable[[Settings, Nodes], Outcome]) -> ServerApp:
         )
         if model and settings.data:  # so that prediction reads a file as training did
             model = replace(model, schema=replace(model.schema, reading=settings.table.reading))
-        files = [f"Read  {settings.data}"] if settings.data else []
-        files += [f"Wrote {path}" for path in write(results, model, settings.out)]
-        print("\n".join(["", results.title, "", results.table(), "", *results.notes, "", *files]))
+        trained = Trained(results=results, forests={str(results.chosen): model} if model else {})
+        print(run(Study.of("all"), lambda _: trained, settings.out))
 
     return app

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from drf_flower.experiments.split import Pair, Split, sites_by_column
+from drf_flower.evaluation.split import Pair, Split, sites_by_column
 from drf_flower.table.files import ParsedTable, read_table
 from drf_flower.table.reading import Reading, parse_reading
 

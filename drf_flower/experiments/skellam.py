@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import pandas as pd
 
 from drf_flower import partition
-from drf_flower.experiments.comparison import fit_alone, mean_of, score, site_forests
+from drf_flower.evaluation.comparison import fit_alone, mean_of, score, site_forests
+from drf_flower.evaluation.split import Split
 from drf_flower.experiments.nodes import Nodes, Outcome
 from drf_flower.experiments.settings import Settings
-from drf_flower.experiments.split import Split
 from drf_flower.report.imbalance import MU_GRID, Cell, figures
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.study import Study

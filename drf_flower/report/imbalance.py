@@ -7,6 +7,7 @@ from typing import Self
 
 import msgspec
 
+from drf_flower.report.confusion import confusion_map
 from drf_flower.report.figures import Figure, HeatMap, Table
 from drf_flower.report.wording import METRIC_NAMES
 from drf_flower.tasks.class_tally import ClassTally
@@ -98,14 +99,3 @@ def _heat_maps(cells: Sequence[Cell], name: str) -> list[HeatMap]:
         for of, own in known.items()
         if own
     ]
-
-
-def confusion_map(
-    title: str, counts: Sequence[tuple[int, int, int]], classes: Sequence[object]
-) -> HeatMap:
-    matrix = [[0] * len(classes) for _ in classes]
-    for true, predicted, rows in counts:
-        matrix[true][predicted] = rows
-    shares = [[n / sum(row) if any(row) else math.nan for n in row] for row in matrix]
-    caption = "The share of each true class's test rows."
-    return HeatMap(title, "Predicted", "True", classes, classes, shares, (0, 1), caption)

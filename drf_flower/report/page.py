@@ -9,7 +9,8 @@ import jinja2
 import numpy as np
 
 from drf_flower.report import wording
-from drf_flower.report.figures import Bars, Figure, HeatMap, Lines, Table
+from drf_flower.report.confusion import confusion_map
+from drf_flower.report.figures import Bars, Figure, Lines, Table
 from drf_flower.report.plots import image
 from drf_flower.report.results import MethodResult, Results, site_summaries
 from drf_flower.tasks.class_tally import ClassTally
@@ -19,7 +20,6 @@ _TOP_FEATURES = 20
 _TOP_MISTAKES = 10
 _POINT_ROWS = 10  # a calibration point on fewer is mostly noise, and joins its neighbour
 _MATRIX_AS_TABLE = 10
-_MATRIX_CLASSES = 250
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("drf_flower.report", "."),
@@ -139,24 +139,14 @@ def _confusion(counts: ClassTally, labels: list[str]) -> Table | Figure:
     caption = (
         f" Cells may read low: small ones, {hidden:,} rows in all, were withheld." if hidden else ""
     )
-    shown = sorted(
-        heapq.nlargest(_MATRIX_CLASSES, range(len(labels)), counts.class_rows.__getitem__)
-    )
-    if len(shown) < len(labels):
-        caption += f" Only the {len(shown)} largest of {len(labels):,} classes are drawn."
-    position = {c: i for i, c in enumerate(shown)}
-    matrix = np.zeros((len(shown), len(shown)), dtype=int)
-    for true, said, n in counts.confusion:
-        if true in position and said in position:
-            matrix[position[true], position[said]] = n
-    names = [labels[c] for c in shown]
-    if len(names) <= _MATRIX_AS_TABLE:
-        rows = [
-            [name, *(n or (None if hidden else 0) for n in row)]
-            for name, row in zip(names, matrix.tolist(), strict=True)
-        ]
-        caption = "Test rows by true class (down) and predicted class (across)." + caption
-        return Table("Confusion matrix", ["True class", *names], rows, caption)
-    shares = (matrix / np.maximum(counts.class_rows, 1)[shown, None]).tolist()
-    caption = "Colour is the share of the true class's test rows." + caption
-    return HeatMap("Confusion matrix", "Predicted", "True", names, names, shares, (0, 1), caption)
+    if len(labels) > _MATRIX_AS_TABLE:
+        return confusion_map(
+            "Confusion matrix", counts.confusion, labels, counts.class_rows, caption
+        )
+    cells = {(true, said): n for true, said, n in counts.confusion}
+    rows = [
+        [name, *(cells.get((true, said), None if hidden else 0) for said in range(len(labels)))]
+        for true, name in enumerate(labels)
+    ]
+    caption = "Test rows by true class (down) and predicted class (across)." + caption
+    return Table("Confusion matrix", ["True class", *labels], rows, caption)

@@ -1,7 +1,6 @@
 """What one run found, and the folder that it is written to."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -110,19 +109,8 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         """The comparison as plain text, for a terminal."""
         return self.comparison(_TERMINAL_METRICS).text()
 
-    def write(self, folder: str | Path) -> Path:
-        """Write results.json and report.html, and return the page's path."""
-        from drf_flower.report.page import render  # brings in matplotlib, which is slow to import
-
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        encoded = msgspec.json.encode(self._document(), enc_hook=_plain)
-        (folder / "results.json").write_bytes(msgspec.json.format(encoded) + b"\n")
-        page = folder / "report.html"
-        page.write_text(render(self), encoding="utf-8")
-        return page
-
-    def _document(self) -> dict[str, Any]:
+    def document(self) -> dict[str, Any]:
+        """The content of results.json."""
         name, method = self.subject()
         record = method.training
         return {
@@ -160,8 +148,3 @@ def site_summaries(method: MethodResult) -> dict[str, dict[str, Any]]:
             gain=evaluation.federated.paired_gain(),
         )
     return sites
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's arrays and scalars as Python's; anything else, such as a path, as text."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)

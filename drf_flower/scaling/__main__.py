@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from threadpoolctl import threadpool_limits
 
+from drf_flower.report.folder import write_report
 from drf_flower.scaling import job, options
 from drf_flower.scaling.ranks import Ranks, load_mpi
 from drf_flower.scaling.report import report_folder, summary
@@ -39,7 +40,12 @@ def _report(folder: Path, out: Path) -> None:
     earlier = out / "results.json"
     if earlier.exists() and "runs" not in json.loads(earlier.read_bytes()):
         raise ValueError(f"{out} holds a run's results: pass another --out")
-    print(summary(results), *results.notes, f"Wrote {results.write(out).resolve()}", sep="\n\n")
+    print(
+        summary(results),
+        *results.notes,
+        f"Wrote {write_report(results, out).resolve()}",
+        sep="\n\n",
+    )
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.forest.storage import save_forest
+from drf_flower.report.folder import write_report
 from drf_flower.report.imbalance import confusion_of
 from drf_flower.scaling.checkpoints import Checkpoint
 from drf_flower.scaling.experiments import Study
@@ -103,6 +104,6 @@ def run(
         **found,
     )
     results = results_of(record, study.tally, notes)
-    page = results.write(out)
+    page = write_report(results, out)
     checkpoint.remove()
     print(f"{summary(results)}\n\nWrote {page.resolve()}", flush=True)

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from drf_flower.report import imbalance
+from drf_flower.report.confusion import confusion_map
 from drf_flower.report.figures import Figure, Lines, Table
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.report.wording import METRIC_NAMES, size
@@ -164,7 +165,7 @@ def _scaling(series: Sequence[Record]) -> Figures:
     last = by_ranks[-1][0]
     if last.classes:
         title = f"Confusion matrix on {len(last.ranks)} ranks"
-        figures.append(imbalance.confusion_map(title, last.confusion, last.classes))
+        figures.append(confusion_map(title, last.confusion, last.classes))
     return figures
 
 

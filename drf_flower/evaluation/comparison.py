@@ -1,20 +1,18 @@
 """Federated forests against each other, against pooled rows, and against each site alone."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
-from drf_flower.experiments.split import Pair, Split
+from drf_flower.evaluation.split import Pair, Split
 from drf_flower.federation.protocol import Evaluation
 from drf_flower.forest.estimators import (
     new_estimator,
 )
 from drf_flower.forest.model import Forest
-from drf_flower.forest.storage import save_forest
 from drf_flower.report.imbalance import mean_metrics
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.study import Study
@@ -22,15 +20,15 @@ from drf_flower.table.encoding import encode
 from drf_flower.tasks.tally import Tally
 
 
-def fit_alone(rows: Pair, plan: Study) -> Forest:
-    """An ordinary forest on rows in one place, with the plan's settings."""
+def fit_alone(rows: Pair, study: Study) -> Forest:
+    """An ordinary forest on rows in one place, with the study's settings."""
     estimator = new_estimator(
-        plan.task,
-        plan.tree,
-        n_estimators=plan.n_trees,
-        voting=plan.voting,
-        n_jobs=plan.n_jobs,
-        random_state=plan.seed,
+        study.task,
+        study.tree,
+        n_estimators=study.n_trees,
+        voting=study.voting,
+        n_jobs=study.n_jobs,
+        random_state=study.seed,
     )
     return estimator.fit(*rows).forest_
 
@@ -80,19 +78,21 @@ def alone(split: Split, forest: Forest) -> MethodResult:
 def compare(
     split: Split,
     forests: Mapping[str, Forest],
-    plan: Study,
-    *,
-    title: str,
+    study: Study,
+    results: Results,
     own: Mapping[str, Forest] | None = None,
-    notes: Sequence[str] = (),
-    **parts: Any,
 ) -> Results:
-    """Every forest and the baselines, on all sites' test rows. `parts` are fields of Results.
+    """Score every forest and the baselines on all sites' test rows, and choose the best forest.
 
-    The sites' `own` forests are grown here unless they are given.
+    Args:
+        split: The rows.
+        forests: Each method's forest.
+        study: Its settings grow the baselines.
+        results: What is known of the run, to which the scores are added.
+        own: Each site's own forest. They are grown here unless they are given.
     """
     if own is None:
-        own = {site: fit_alone(rows, plan) for site, rows in split.train.items() if len(rows[1])}
+        own = {site: fit_alone(rows, study) for site, rows in split.train.items() if len(rows[1])}
     chosen, best_site = best(split, forests), best(split, own)
     methods = {name: tested(split, forest) for name, forest in forests.items()}
     evaluations = {
@@ -108,30 +108,12 @@ def compare(
         chosen: replace(methods[chosen], evaluations=evaluations),
         "mean_site": mean_of(list(singles.values())),
         "best_site": singles[best_site],
-        "pooled": alone(split, fit_alone(split.all_train, plan)),
+        "pooled": alone(split, fit_alone(split.all_train, study)),
     }
-    model = forests[chosen]
     choice = (
         f"The best method ({chosen}) and the best site ({best_site}) were chosen on "
         f"{len(split.validation[1]):,} validation rows, and all are scored on "
         f"{len(split.all_test[1]):,} test rows."
     )
-    return Results(
-        title=title,
-        methods=methods,
-        chosen=chosen,
-        classes=split.classes,
-        importances=dict(zip(model.schema.names, model.feature_importances(), strict=True)),
-        notes=[choice, *notes],
-        **parts,
-    )
-
-
-def write(results: Results, model: Forest | None, folder: str | Path) -> list[Path]:
-    """Write the run's folder, and return the resolved paths of its files."""
-    folder = Path(folder).resolve()
-    paths = [results.write(folder), folder / "results.json"]
-    if model is not None:
-        save_forest(model, folder / "model.drf")
-        paths.append(folder / "model.drf")
-    return paths
+    notes = [choice, *results.notes]
+    return replace(results, methods=methods, chosen=chosen, classes=split.classes, notes=notes)
