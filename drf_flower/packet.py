@@ -1,6 +1,6 @@
 """Typed records as a JSON header and plain arrays, for the wire and the model file alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,6 +23,17 @@ class Packet(NamedTuple):
     def nbytes(self) -> int:
         """The size of the header and the arrays together."""
         return len(self.header) + sum(array.nbytes for array in self.arrays)
+
+
+def to_tensors(packet: Packet) -> dict[str, np.ndarray[Any, Any]]:
+    """`packet` as named arrays: "0", "1" and so on, and the bytes of its "header"."""
+    tensors = {str(at): array for at, array in enumerate(packet.arrays)}
+    return tensors | {"header": np.frombuffer(packet.header, np.uint8)}
+
+
+def from_tensors(tensors: Mapping[str, np.ndarray[Any, Any]]) -> Packet:
+    """The packet that `to_tensors` turned into `tensors`. Any other names are a KeyError."""
+    return Packet(tensors["header"].tobytes(), [tensors[str(at)] for at in range(len(tensors) - 1)])
 
 
 def _narrowed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

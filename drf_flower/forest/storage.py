@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from drf_flower.atomic import write_atomically
 from drf_flower.forest.model import Forest
-from drf_flower.packet import Packet, pack, unpack
+from drf_flower.packet import Packet, from_tensors, pack, to_tensors, unpack
 
 FORMAT = "drf-flower"
 VERSION = 2  # version 1 lacks the schema's task and `grown_with`, both of which have defaults
@@ -25,8 +25,7 @@ def _checksum(packet: Packet) -> int:
 
 def file_bytes(packet: Packet) -> bytes:
     """The contents of a model file that holds `packet`."""
-    tensors = {str(at): array for at, array in enumerate(packet.arrays)}
-    tensors["header"] = np.frombuffer(packet.header, np.uint8)
+    tensors = to_tensors(packet)
     tensors[FORMAT] = np.array([VERSION, _checksum(packet)], np.uint32)
     return safetensors.numpy.save(tensors)
 
@@ -43,8 +42,7 @@ def load_forest(path: str | os.PathLike[str]) -> Forest:
         tensors = safetensors.numpy.load(data)
         version, checksum = tensors.pop(FORMAT).tolist()
         if 1 <= version <= VERSION:
-            header = tensors.pop("header").tobytes()
-            packet = Packet(header, [tensors[str(at)] for at in range(len(tensors))])
+            packet = from_tensors(tensors)
             if _checksum(packet) != checksum:
                 raise ValueError("its checksum is wrong")
             forest: Forest = unpack(packet, Forest)

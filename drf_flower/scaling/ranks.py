@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from drf_flower.compiled import Array
-from drf_flower.packet import Packet, pack, unpack
+from drf_flower.packet import from_tensors, pack, to_tensors, unpack
 from drf_flower.threads import count_threads
 
 # Before MPI 4, which Open MPI 4 and 5 do not fully implement, counts and offsets are 32-bit.
@@ -74,14 +74,11 @@ class Ranks:
 
     def gather(self, record: object, record_type: Any, everywhere: bool = True) -> list[Any]:
         """Each rank's typed record."""
-        packet = pack(record)
-        arrays = (np.frombuffer(packet.header, np.uint8), *packet.arrays)
-        data = safetensors.numpy.save({str(at): array for at, array in enumerate(arrays)})
+        data = safetensors.numpy.save(to_tensors(pack(record)))
         parts, records = self.gather_arrays(np.frombuffer(data, np.uint8), everywhere), []
         while parts:
-            found = safetensors.numpy.load(parts.pop(0).tobytes())
-            header, *rest = (found[str(at)] for at in range(len(found)))
-            records.append(unpack(Packet(header.tobytes(), rest), record_type))
+            tensors = safetensors.numpy.load(parts.pop(0).tobytes())
+            records.append(unpack(from_tensors(tensors), record_type))
         return records
 
     def from_first(self, record: object, record_type: Any) -> Any:
