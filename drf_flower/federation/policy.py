@@ -25,6 +25,7 @@ LEAST_MASKED_SITES = 3
 
 
 def default_folder() -> Path:
+    """Where a site keeps its state unless told otherwise."""
     import platformdirs
 
     return Path(os.environ.get("DRF_FLOWER_STATE") or platformdirs.user_state_dir("drf-flower"))
@@ -32,15 +33,26 @@ def default_folder() -> Path:
 
 @dataclass(frozen=True, kw_only=True)
 class SitePolicy:
-    """The defaults are the guarded policy. docs/privacy.md gives the rules in full."""
+    """What a site lets leave it. The defaults are the guarded policy, which docs/privacy.md states.
 
-    leaf_floor: int = GUARDED_FLOOR  # the fewest rows behind a leaf, a name or a count
-    allow: Collection[str] = ()  # methods that it answers beside GUARDED_METHODS
-    plain_sums: bool = False  # answer those even without secure sums over three sites
-    keep_columns: Collection[str] = ()  # never taken for identifiers
-    budget: tuple[float, float] | None = None  # ε and δ over all runs; only private requests then
-    schema: Schema | None = None  # public; private requests reach no column outside it
-    secret: bytes | None = field(default=None, repr=False)  # None: made once and kept in `folder`
+    Args:
+        leaf_floor: The fewest rows behind a leaf, a name or a count.
+        allow: Methods that it answers beside the merges and `private`.
+        plain_sums: Send sums even without secure sums over three sites.
+        keep_columns: Columns that are never taken for identifiers.
+        budget: ε and δ over all runs. The site then answers only private requests.
+        schema: A public schema. Private requests reach no column outside it.
+        secret: Enters the site's samples and hold-outs. None makes one and keeps it in `folder`.
+        folder: For the secret, the log of replies and the ledger. None keeps nothing on disk.
+    """
+
+    leaf_floor: int = GUARDED_FLOOR
+    allow: Collection[str] = ()
+    plain_sums: bool = False
+    keep_columns: Collection[str] = ()
+    budget: tuple[float, float] | None = None
+    schema: Schema | None = None
+    secret: bytes | None = field(default=None, repr=False)
     folder: str | os.PathLike[str] | None = field(default_factory=default_folder)
 
     def __post_init__(self) -> None:
@@ -70,12 +82,12 @@ class SitePolicy:
 
     @classmethod
     def guarded(cls, **changes: Any) -> Self:
-        """For rows that must stay private. The default of ForestClient and `drf-flower site`."""
+        """For rows that must stay private, with `changes` to any field. ForestClient's default."""
         return cls(**changes)
 
     @classmethod
     def open(cls, **changes: Any) -> Self:
-        """For experiments: leaves of one row, every request, and nothing kept on disk."""
+        """For experiments: no floor, every method and nothing on disk, but for `changes`."""
         rules: dict[str, Any] = {"leaf_floor": 1, "allow": (EVERY_METHOD,), "plain_sums": True}
         return cls(**{**rules, "secret": b"", "folder": None, **changes})
 
@@ -115,7 +127,7 @@ class SitePolicy:
         return secret
 
     def file(self, name: str) -> Path:
-        """A file in the site's folder, which only its owner can read."""
+        """The file called `name` in the site's folder, which only its owner can read."""
         assert self.folder is not None
         Path(self.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
         return Path(self.folder, name)

@@ -129,7 +129,8 @@ class SiteRows:
             leaf_floor=floor,
             n_jobs=self.n_jobs,
         )
-        return Forest.averaging(self.schema, trees, grown_with=settings.with_floor(floor, n_rows))
+        used = settings.with_floor(floor, n_rows)
+        return Forest.averaging(self.schema, trees, grown_with=used.storable())
 
     def _grow_with_estimator(self, n_trees: int, training: Array) -> Forest:
         from sklearn.base import clone
@@ -145,4 +146,4 @@ class SiteRows:
         if min(tree.tree_.n_node_samples[0] for tree in fitted) < floor:
             raise Refused(_TOO_FEW)
         trees = convert_trees(fitted, getattr(fitted, "classes_", None), self.name)
-        return Forest.averaging(self.schema, trees, grown_with=settings)
+        return Forest.averaging(self.schema, trees, grown_with=settings.storable())
