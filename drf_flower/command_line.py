@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 import typer.core
@@ -14,7 +14,8 @@ Command = Callable[..., None]
 
 
 def _parameter(name: str, option: Option, required: bool) -> inspect.Parameter:
-    kind: Any = (get_args(option.kind) or (option.kind,))[0]  # limits are checked afterwards
+    # Limits are checked afterwards.
+    kind: Any = get_args(option.kind)[0] if get_origin(option.kind) is Annotated else option.kind
     flags = [f"--{key}" for key in option.keys]
     declared = typer.Option(*flags, metavar=option.metavar or None, help=option.help)
     return inspect.Parameter(

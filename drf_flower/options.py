@@ -6,12 +6,14 @@ This module imports nothing heavy, since `--help` needs it.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+DataMode = Literal["shared", "partitioned", "joint"]
+Inference = Literal["voting", "model"]
 
 
 class Option(NamedTuple):
@@ -94,7 +96,27 @@ RUNNING = {
     "timeout": Option("timeout", float, "SECONDS", "For the wait for sites, and for each round."),
 }
 
-OPTIONS: dict[str, Option] = READING | TRAINING | DIVISION | POLICY | RUNNING
+# Only `python -m drf_flower.scaling` takes these. Its --data is a mode, and its file is --file.
+SCALING = {
+    "dataset": Option("dataset", str, "NAME", "One of the paper's sets: 100K, 1M, 10M or 1M-b."),
+    "samples": Option("samples", Count, "N", "Rows to generate: 75% train and 25% test."),
+    "features": Option("features", Count, "N", "Features to generate."),
+    "classes": Option("classes", Count, "N", "Classes to generate; by default 10."),
+    "file": Option("file", str, "FILE", "A Parquet, CSV or .npy file."),
+    "data_mode": Option("data", DataMode, "", "The rows a tree learns from; by default shared."),
+    "inference": Option("inference", Inference, "", "Send votes (the default), or the trees."),
+    "threads": Option("threads", Count, "N", "On each rank; by default its share of the cores."),
+    "steps": Option("steps", Count, "N", "Forest sizes, each twice the last; by default 5."),
+    "scale": Option("scale", Literal["trees", "both"], "", "What doubles; by default rows too."),
+    "mu_data": Option("mu-data", float, "X...", "By default inf (balanced) 10 5 2 1 0.5.", True),
+    "mu_partition": Option("mu-partition", float, "X...", "By default inf 10 5 2 1 0.5.", True),
+    "checkpoint_seconds": Option(
+        "checkpoint-seconds", float, "SECONDS", "Of growth between two saves; by default 60."
+    ),
+    "no_model": Option("no-model", bool, "", "Write no model.drf, which rank 0 must hold."),
+}
+
+OPTIONS: dict[str, Option] = READING | TRAINING | DIVISION | POLICY | RUNNING | SCALING
 
 
 def checked(option: Option, value: Any) -> Any:
