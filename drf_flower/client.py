@@ -1,22 +1,23 @@
 """A site as a Flower client."""
 
 import dataclasses
-import inspect
 import os
 from contextlib import suppress
 from typing import Any, get_args
 
 import msgspec
 import numpy as np
-from flwr.app import Array, ArrayRecord, Context, Message, MessageType
-from flwr.client import NumPyClient
+from flwr.app import Context, Message, MessageType
+from flwr.client import Client, NumPyClient
 from flwr.common import NDArrays, Scalar
-from flwr.compat.common import recorddict_compat as records
 
+from drf_flower.federation import protocol
 from drf_flower.federation.policy import SitePolicy
-from drf_flower.federation.protocol import Evaluation
 from drf_flower.federation.site import Site
 from drf_flower.federation.spending import Engine, OwnPrivacy
+from drf_flower.flower import internals
+from drf_flower.flower.classic_client import ClassicClient
+from drf_flower.flower.records import arrays_of, keep_state, kept_state, packet_from, scalars_of
 from drf_flower.methods import METHODS
 from drf_flower.packet import Packet, unpack
 from drf_flower.privacy.budget import DEFAULT_DELTA, Privacy
@@ -24,30 +25,6 @@ from drf_flower.privacy.diffprivlib_forest import require_diffprivlib
 from drf_flower.privacy.sketch import check_schema
 from drf_flower.schema import Schema
 from drf_flower.table.reading import Reading
-
-KEY = "drf-flower"  # of a packet's header in config and metrics, and of our state in the context
-
-
-def packet_from(arrays: NDArrays, scalars: dict[str, Scalar]) -> Packet:
-    header = scalars.get(KEY)
-    return Packet(header.encode() if isinstance(header, str) else b"", arrays)
-
-
-def arrays_of(packet: Packet) -> NDArrays:
-    """Never none: Flower then sends a placeholder, which its own arrays_size_mod cannot read."""
-    return list(packet.arrays) or [np.empty(0)]
-
-
-def scalars_of(packet: Packet) -> dict[str, Scalar]:
-    return {KEY: packet.header.decode()}
-
-
-def _calling_context() -> Context | None:
-    """The context of the message being handled. Flower passes it to client_fn, not to clients."""
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("context"), Context):
-        frame = frame.f_back
-    return frame.f_locals["context"] if frame else None
 
 
 class _Mode(msgspec.Struct):
@@ -61,10 +38,20 @@ def _is_private(request: Packet) -> bool:
 
 
 class ForestClient(NumPyClient):
-    """Answers a drf-flower strategy from the rows X and y, by default under the guarded policy.
+    """A site that answers a drf-flower strategy of either API.
 
-    The site's name defaults to the node config's `name` or `partition-id`. `estimator` is a
-    scikit-learn forest to grow with, and `out` a file in which to keep the final model.
+    It keeps a run's state in the node's Context, so each message may get a new client.
+
+    Args:
+        X: The site's rows, as an array or a DataFrame.
+        y: Their targets.
+        name: The site's name. The default is the node config's `name` or `partition-id`, or else
+            a pseudonym.
+        policy: What may leave. The default is `SitePolicy.guarded()`.
+        estimator: A scikit-learn forest to grow this site's trees with.
+        out: A file in which to keep the final model.
+        reading: How the rows were read, for `drf-flower predict` to repeat.
+        n_jobs: Threads.
     """
 
     def __init__(
@@ -83,8 +70,10 @@ class ForestClient(NumPyClient):
         self._options = {"estimator": estimator, "out": out, "reading": reading, "n_jobs": n_jobs}
         self._own_privacy: OwnPrivacy | None = None
         self._sites: dict[bool, Site] = {}  # by whether the run is private
+        self._handled_context: Context | None = None  # set while `handle` runs
 
     def make_site(self, name: str | int | None, private: bool = False) -> Site:
+        """The site under `name`, or with None under a pseudonym, for a run `private` or not."""
         if name is None:  # the same from run to run, and meaningless without the secret
             # A name that changed with one row would show that the row is there.
             private = private or bool(self._own_privacy or self._policy.budget)
@@ -99,8 +88,9 @@ class ForestClient(NumPyClient):
             **self._options,
         )
 
-    def _reply(self, request: Packet) -> Packet:
-        context, private = _calling_context(), _is_private(request)
+    def _respond(self, request: Packet) -> tuple[protocol.Message, Packet]:
+        context = self._handled_context or internals.classic_context()
+        private = _is_private(request)
         if private not in self._sites:
             config: Any = context.node_config if context else {}
             default = config.get("name", config.get("partition-id"))
@@ -108,51 +98,69 @@ class ForestClient(NumPyClient):
             self._sites[private] = self.make_site(name, private)
         site = self._sites[private]
         if context is None:
-            return site.reply(request)
+            return site.respond(request)
         # Each message may meet a new process, so the run's state lives in the context.
-        saved = None
-        if KEY in context.state.array_records:
-            header, *arrays = context.state.array_records[KEY].to_numpy_ndarrays()
-            saved = Packet(header.tobytes(), arrays)
-        site.load_state(saved)
-        answer, state = site.reply(request), site.save_state()
-        kept = [np.frombuffer(state.header, np.uint8), *state.arrays]
-        context.state[KEY] = ArrayRecord({str(at): Array(array) for at, array in enumerate(kept)})
-        return answer
+        site.load_state(kept_state(context))
+        response = site.respond(request)
+        keep_state(context, site.save_state())
+        return response
+
+    def to_client(self) -> Client:
+        """What the `client_fn` of a classic ClientApp returns."""
+        return ClassicClient(self)
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        """Every training request. It counts as one example, so that no row count leaves unasked."""
-        answer = self._reply(packet_from(parameters, config))
+        """Answer the training request in `parameters` and `config`.
+
+        The reply counts as one example, so that no row count leaves unasked.
+        """
+        _, answer = self._respond(packet_from(parameters, config))
         return arrays_of(answer), 1, scalars_of(answer)
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
-        """The final model. The loss is its mean squared error on the site's test rows."""
-        answer = self._reply(packet_from(parameters, config))
-        reply = self._sites[_is_private(packet_from(parameters, config))].last_reply
-        if not isinstance(reply, Evaluation) or not reply.federated.rows:
+        """Take the final model from `parameters` and `config`.
+
+        The loss is its mean squared error on the site's test rows.
+        """
+        reply, answer = self._respond(packet_from(parameters, config))
+        if not isinstance(reply, protocol.Evaluation) or not reply.federated.rows:
             return 0.0, 0, scalars_of(answer)
         counts = reply.federated
         return counts.loss / counts.rows, counts.rows, {**counts.metrics(), **scalars_of(answer)}
 
     def handle(self, message: Message, context: Context) -> Message:
-        """Answer inside a Message-API ClientApp's `train` or `evaluate` function."""
-        client = self.to_client()
-        if message.metadata.message_type.startswith(MessageType.EVALUATE):
-            evaluated = client.evaluate(records.recorddict_to_evaluateins(message.content, True))
-            return Message(records.evaluateres_to_recorddict(evaluated), reply_to=message)
-        fitted = client.fit(records.recorddict_to_fitins(message.content, True))
-        return Message(records.fitres_to_recorddict(fitted, False), reply_to=message)
+        """The reply to `message`, in a Message-API `train` or `evaluate` with this `context`."""
+        client, self._handled_context = self.to_client(), context
+        try:
+            if message.metadata.message_type.startswith(MessageType.EVALUATE):
+                scores = client.evaluate(internals.recorddict_to_evaluateins(message.content, True))
+                return Message(internals.evaluateres_to_recorddict(scores), reply_to=message)
+            fitted = client.fit(internals.recorddict_to_fitins(message.content, True))
+            return Message(internals.fitres_to_recorddict(fitted, False), reply_to=message)
+        finally:
+            self._handled_context = None
 
 
 class DPForestClient(ForestClient):
     """A site that spends at most `epsilon` and `delta` on a run, and sends nothing else.
 
-    For the merge policies it grows a private forest on its own rows, within the public `schema`.
-    A policy with a budget also limits the sum over runs.
+    For the merge policies it grows a private forest on its own rows.
+
+    Args:
+        X: The site's rows, as an array or a DataFrame.
+        y: Their labels.
+        epsilon: With `delta`, the guarantee of differential privacy in each run.
+        schema: The public schema. The default is the policy's.
+        delta: See `epsilon`.
+        engine: What grows the private forest: "drf-flower" or "diffprivlib".
+        name: The site's name, with the default of ForestClient.
+        policy: What may leave. One with a budget also limits the sum over runs.
+        out: A file in which to keep the final model.
+        n_jobs: Threads.
     """
 
     def __init__(

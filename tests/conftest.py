@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -31,3 +32,16 @@ def real_data():
 def scratch_site_state(tmp_path, monkeypatch):
     """Keeps guarded sites' secrets, ledgers and logs out of the user's home folder."""
     monkeypatch.setenv("DRF_FLOWER_STATE", str(tmp_path / "site-state"))
+
+
+@pytest.fixture(autouse=True)
+def scratch_logging(monkeypatch):
+    """A command sets up logging for the life of its process, and here that life is one test.
+
+    A handler that stayed would write to the test's captured stream after pytest has closed it.
+    """
+    log = logging.getLogger("drf_flower")
+    level = log.level
+    monkeypatch.setattr(log, "handlers", list(log.handlers))
+    yield
+    log.setLevel(level)

@@ -22,7 +22,7 @@ from drf_flower.deployment.proxy import write_proxy_config
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 PINNED_NODE = """
 import json, pathlib, sys
-from drf_flower.deployment.supernode import run_supernode
+from drf_flower.flower.supernode import run_supernode
 app, address, key, authority, config = sys.argv[1:]
 run_supernode(app, address, private_key=pathlib.Path(key),
               root_certificates=pathlib.Path(authority), node_config=json.loads(config))

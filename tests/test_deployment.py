@@ -15,7 +15,8 @@ from in_process_flower import LocalGrid
 
 from drf_flower import Schema, load
 from drf_flower.cli import main
-from drf_flower.deployment import server_app, site_app, supernode
+from drf_flower.deployment import server_app, site_app
+from drf_flower.flower import supernode
 
 
 @pytest.fixture(autouse=True)

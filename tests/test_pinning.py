@@ -17,7 +17,7 @@ from flower_runtime import deployment, stop, wait_until
 
 from drf_flower.deployment.certificates import write_certificates, write_node_keys
 from drf_flower.deployment.proxy import write_proxy_config
-from drf_flower.deployment.supernode import FAILURE_REASON, run_supernode
+from drf_flower.flower.supernode import FAILURE_REASON, run_supernode
 
 INSTALLED_CLIENT = """
 import os

@@ -21,10 +21,11 @@ from msgspec.structs import replace
 from wire import answer_in, asking, reply
 
 from drf_flower import Schema, SitePolicy, federate, load
-from drf_flower.client import DPForestClient, ForestClient, packet_from, scalars_of
+from drf_flower.client import DPForestClient, ForestClient
 from drf_flower.federation.fixed_point import Scale
 from drf_flower.federation.protocol import Delivered, Describe, Finish, Refusal
 from drf_flower.federation.site import Site
+from drf_flower.flower.records import packet_from, scalars_of
 from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings

@@ -1,12 +1,16 @@
+import inspect
+import pydoc
+
 import numpy as np
 import pytest
+from flwr.clientapp import ClientApp
 from flwr.server import ServerConfig
-from in_process_flower import grid_of, run_classic
+from in_process_flower import LocalGrid, grid_of, run_classic
 from sklearn.ensemble import ExtraTreesClassifier
 from tables import blobs, contents, deal, leaf_rows, patients
 
 from drf_flower import SitePolicy, federate, load, strategies
-from drf_flower.client import ForestClient
+from drf_flower.client import DPForestClient, ForestClient
 from drf_flower.strategies import message
 
 SITES = deal(*patients(900), 3)
@@ -71,3 +75,64 @@ def test_a_site_can_bring_its_own_estimator_and_keeps_its_floor():
     assert model.n_estimators == 20
     assert leaf_rows(model, X).min() >= 5
     assert np.mean(model.predict(X) == y) > 0.85
+
+
+def test_a_run_of_many_rounds_never_needs_numpys_parser(monkeypatch):
+    def load_array(*_, **__):
+        raise SystemError("AST constructor recursion depth mismatch")
+
+    def client(at):
+        return ForestClient(*SITES[at], policy=SitePolicy.guarded(allow=["joint"]))
+
+    app = ClientApp()
+
+    @app.train()
+    @app.evaluate()
+    def forest(request, node_context):
+        return client(node_context.node_config["partition-id"]).handle(request, node_context)
+
+    monkeypatch.setattr(np, "load", load_array)
+    classic = run_classic(strategies.JointForest(**SETTINGS), grid_of(client, 3))
+    modern = message.JointForest(**SETTINGS)
+    modern.start(LocalGrid(app, 3))
+    assert contents(classic.model) == contents(modern.model)
+    assert list(classic.evaluations) == list(modern.evaluations) == ["0", "1", "2"]
+
+
+def test_a_site_whose_arrays_are_damaged_is_left_out():
+    def damage(request, context, call_next):
+        reply = call_next(request, context)
+        if context.node_config["partition-id"] == 1:
+            reply.content["fitres.parameters"]["0"].data += b"?"
+        return reply
+
+    grid = grid_of(lambda at: ForestClient(*SITES[at]), 3, mods=[damage])
+    record = run_classic(strategies.PerClientAccuracy(**SETTINGS), grid).model.federation_
+    assert record.sites == ("0", "2")
+    assert list(record.left_out.values()) == ["its reply is malformed: an array cannot be read"]
+
+
+def test_both_apis_have_the_same_strategies():
+    def declared(api):
+        kinds = (kind for kind in vars(api).values() if kind in api.ForestStrategy.__subclasses__())
+        return {kind.__name__: (kind.methods, kind.__doc__) for kind in kinds}
+
+    assert declared(strategies) == declared(message)
+    assert declared(strategies).keys() == {*NAMES, "PrivateForest"}
+
+
+@pytest.mark.parametrize(
+    "kind", [strategies.JointForest, message.JointForest, ForestClient, DPForestClient]
+)
+def test_help_explains_every_parameter(kind):
+    text = pydoc.render_doc(kind, renderer=pydoc.plaintext)
+    names = inspect.signature(kind).parameters
+    assert "out" in names
+    assert [name for name in names if f"    {name}: " not in text] == []
+
+
+@pytest.mark.parametrize("api", [strategies, message])
+@pytest.mark.parametrize("name", ["n_estimator", "min_available_client", "fraction_fit"])
+def test_a_misspelt_setting_is_named(api, name):
+    with pytest.raises(TypeError, match=f"'{name}'"):
+        api.JointForest(**{name: 2})

@@ -63,7 +63,7 @@ def site(
     from drf_flower.deployment.certificates import write_node_keys
     from drf_flower.deployment.disclosure import disclosure
     from drf_flower.deployment.site_app import SiteSettings, client_app
-    from drf_flower.deployment.supernode import check_address, run_supernode
+    from drf_flower.flower.supernode import check_address, run_supernode
 
     check_address(superlink)
     settings = SiteSettings(

@@ -8,16 +8,15 @@ from typing import Any
 import msgspec
 from flwr.app import Context, Error, Message, MessageType
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
-from flwr.common.constant import ErrorCode
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
-from drf_flower.client import ForestClient, scalars_of
+from drf_flower.client import ForestClient
 from drf_flower.deployment.config import parse_config
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import PROTOCOL, Answer, Name, Refusal
 from drf_flower.federation.run import log
+from drf_flower.flower.internals import ClientAppCallable, ErrorCode, fitres_to_recorddict
+from drf_flower.flower.records import scalars_of
 from drf_flower.packet import pack
 from drf_flower.schema import Schema
 from drf_flower.table.files import read_table

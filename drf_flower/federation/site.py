@@ -119,7 +119,6 @@ class Site:
         self.policy, self.registry, self.own_privacy = policy, registry, own_privacy
         self.estimator, self.reading, self.out, self.n_jobs = estimator, reading, out, n_jobs
         self.state: RunState[Any] = RunState()
-        self.last_reply: Message | None = None
         self._X, self._y = X, y
         self._rows: SiteRows | None = None
         self._public_rows: PublicRows | None = None
@@ -147,6 +146,10 @@ class Site:
         Any other error is logged here. A caller in this process, who may see the rows, passes the
         unpacked ask as `local` and gets the error itself.
         """
+        return self.respond(packet, local)[1]
+
+    def respond(self, packet: Packet, local: Ask[Any] | None = None) -> tuple[Message, Packet]:
+        """As `reply` to `packet` and `local`, but first the reply that the packed Answer holds."""
         ask = local
         try:
             ask = local or read_ask(packet, self.registry)
@@ -158,9 +161,9 @@ class Site:
                 raise
             log.exception("Site %s could not answer.", self.name)
             reply = Refusal("it met an error, which its own log explains")
-        self.last_reply, answer = reply, pack(Answer(PROTOCOL, self.name, reply))
+        answer = pack(Answer(PROTOCOL, self.name, reply))
         self._log_reply(ask, reply, answer.nbytes)
-        return answer
+        return reply, answer
 
     def _log_reply(self, ask: Ask[Any] | None, reply: Message, size: int) -> None:
         entry = {

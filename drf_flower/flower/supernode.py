@@ -8,10 +8,8 @@ import logging
 import pkgutil
 import signal
 import time
-from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Self
 
 import httpx
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -20,13 +18,9 @@ from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 from cryptography.x509 import load_pem_x509_certificates
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
-from flwr.proto.message_pb2 import ObjectTree
-from flwr.supercore.address import parse_address
-from flwr.supercore.inflatable import inflatable_object, inflatable_utils
-from flwr.supercore.run import RunNotRunningException
-from flwr.supernode import fleet_http_connection as fleet
-from flwr.supernode.fleet_http_client import FleetHttpClient
+
+from drf_flower.flower import internals
+from drf_flower.flower.internals import ErrorCode, ObjectTree, RunNotRunningException
 
 FAILURE_REASON = "The site could not answer. Its own log says why."
 _POLL_SECONDS = 0.5
@@ -42,16 +36,15 @@ def _retry_polls(response: httpx.Response) -> None:
         response.status_code = httpx.codes.SERVICE_UNAVAILABLE
 
 
-class _SiteClient(FleetHttpClient):
-    def __enter__(self) -> Self:
-        # Redirects would let the coordinator aim requests at the site's network.
-        self._client.follow_redirects = False
-        self._client.event_hooks["response"].append(_retry_polls)
-        return self
+def _configure(client: httpx.Client) -> None:
+    # Redirects would let the coordinator aim requests at the site's network.
+    client.follow_redirects = False
+    client.event_hooks["response"].append(_retry_polls)
 
 
 def check_address(superlink: str) -> None:
-    if "/" in superlink or not parse_address(superlink):
+    """Raise ValueError unless `superlink` is HOST:PORT."""
+    if "/" in superlink or not internals.parse_address(superlink):
         raise ValueError(f"the SuperLink's address must be HOST:PORT, not {superlink!r}")
 
 
@@ -63,10 +56,15 @@ def run_supernode(
     root_certificates: Path | None = None,
     node_config: UserConfig | None = None,
 ) -> None:
-    """Answer the SuperLink at `host:port` with an app, or `module:name`, until Ctrl-C or SIGTERM.
+    """Answer a SuperLink over TLS, until Ctrl-C or SIGTERM.
 
-    TLS is always on; without `root_certificates`, public authorities are trusted. The app's
-    `context.run_config` is empty, since it would come from the submitted bundle.
+    Args:
+        client_app: The app, or its `module:name`. Its `context.run_config` is empty, since that
+            would come from the submitted bundle.
+        superlink: HOST:PORT.
+        private_key: The file of this node's key, which the coordinator has registered.
+        root_certificates: The authorities to trust, in place of the public ones.
+        node_config: The app's `context.node_config`.
     """
     check_address(superlink)
     key = _read_key(private_key)
@@ -101,8 +99,7 @@ def _serve(
     node_config: UserConfig,
 ) -> None:
     """Returns only after a connection error, which Flower logs and swallows."""
-    fleet.FleetHttpClient = _SiteClient  # type: ignore[attr-defined]
-    with fleet.http_request_response(superlink, False, trusted, (key, key.public_key())) as calls:
+    with internals.connect(superlink, trusted, key, _configure) as calls:
         node_id, receive, send, _get_run, _get_bundle, pull, push, confirm = calls
         _log.info("Connected to %s as node %s", superlink, node_id)
 
@@ -111,13 +108,10 @@ def _serve(
             return Context(run_id, node_id, dict(node_config), RecordDict(), run_config={})
 
         def exchange(run_id: int, tree: ObjectTree) -> None:
-            request = inflatable_utils.pull_and_inflate_object_from_tree(
-                tree, partial(pull, run_id), partial(confirm, run_id), return_type=Message
-            )
-            _set_message_id(request, tree.object_id)
+            request = internals.download(tree, partial(pull, run_id), partial(confirm, run_id))
             started = time.monotonic()
             reply = _answer(app, request, context_of(run_id))
-            _upload(reply, time.monotonic() - started, send, partial(push, run_id))
+            internals.upload(reply, time.monotonic() - started, send, partial(push, run_id))
 
         while True:
             try:
@@ -141,23 +135,6 @@ def _answer(app: ClientApp, request: Message, context: Context) -> Message:
         _log.exception("The client failed in run %s", context.run_id)
         error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, FAILURE_REASON)
         return Message(error, reply_to=request)
-
-
-def _upload(
-    reply: Message,
-    seconds: float,
-    send: Callable[[Message, ObjectTree, float], tuple[set[str], str]],
-    push: Callable[[str, str, bytes], None],
-) -> None:
-    _set_message_id(reply, reply.object_id)
-    with inflatable_object.no_object_id_recompute():
-        wanted, session = send(reply, inflatable_object.get_object_tree(reply), seconds)
-        objects = inflatable_object.get_all_nested_objects(reply)
-        inflatable_utils.push_objects(objects, partial(push, session), object_ids_to_push=wanted)
-
-
-def _set_message_id(message: Message, message_id: str) -> None:
-    message.metadata.__dict__["_message_id"] = message_id  # Flower has no setter
 
 
 def _read_key(path: Path) -> ec.EllipticCurvePrivateKey:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,11 @@ from flwr.common import (
     Parameters,
     Scalar,
     ndarrays_to_parameters,
-    parameters_to_ndarrays,
 )
 
-from drf_flower.client import KEY, arrays_of, packet_from, scalars_of
 from drf_flower.federation.coordinator import Coordinator
 from drf_flower.federation.protocol import Evaluation
+from drf_flower.flower.records import KEY, arrays_of, packet_from, read_arrays, scalars_of
 from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
 from drf_flower.methods import METHODS
@@ -29,20 +29,22 @@ from drf_flower.tasks.tally import combine
 if TYPE_CHECKING:
     from drf_flower.forest.estimators import Estimator
 
-_POLL_SECONDS = 0.2
+DEFAULT_TIMEOUT = 3600.0  # seconds, as in Flower's own `Strategy.start`
+_POLL_SECONDS = 0.2  # between looks at the connected nodes
 
 Results = Sequence[tuple[Hashable, FitRes | EvaluateRes]]
 
 
 def _packet(result: FitRes | EvaluateRes) -> Packet | str:
     try:
-        arrays = parameters_to_ndarrays(result.parameters) if isinstance(result, FitRes) else []
+        arrays = read_arrays(result.parameters.tensors) if isinstance(result, FitRes) else []
         return packet_from(arrays, result.metrics)
-    except Exception:  # NumPy's parser raises many kinds, such as MemoryError for an absurd shape
-        return "its reply is malformed: an array cannot be read"
+    except ValueError as error:
+        return f"its reply is malformed: {error}"
 
 
 def _users_view(results: Results) -> list[tuple[int, dict[str, Scalar]]]:
+    """The results as a user's aggregation function takes them, without our packets."""
     return [
         (
             result.num_examples,
@@ -53,28 +55,31 @@ def _users_view(results: Results) -> list[tuple[int, dict[str, Scalar]]]:
     ]
 
 
-class Training:
-    """Takes `federate`'s settings, and those of Flower's own strategies that apply.
+class FlowerCarrier(ABC):
+    """Carries a Coordinator's requests to Flower's nodes, and their replies back.
 
-    Training starts once `min_available_clients` nodes are connected, and goes on while
-    `min_fit_clients` sites remain. `timeout` limits that wait and each round, in seconds.
+    Its parameters are those of the classic ForestStrategy, with `settings` as a dict.
+
+    Attributes:
+        study: What is trained.
+        rounds: The rounds that Flower is to plan for.
     """
 
     methods: str | Sequence[str] = ()
 
     def __init__(
         self,
-        methods: str | Sequence[str] | None = None,
+        methods: str | Sequence[str] | None,
+        settings: dict[str, Any],
         *,
-        out: str | os.PathLike[str] | None = None,
-        timeout: float = 3600,
-        min_available_clients: int | None = None,
-        min_fit_clients: int | None = None,
-        min_evaluate_clients: int | None = None,
-        accept_failures: bool = True,
-        fit_metrics_aggregation_fn: MetricsAggregationFn | None = None,
-        evaluate_metrics_aggregation_fn: MetricsAggregationFn | None = None,
-        **settings: Any,
+        out: str | os.PathLike[str] | None,
+        timeout: float,
+        min_available_clients: int | None,
+        min_fit_clients: int | None,
+        min_evaluate_clients: int | None,
+        accept_failures: bool,
+        fit_metrics_aggregation_fn: MetricsAggregationFn | None,
+        evaluate_metrics_aggregation_fn: MetricsAggregationFn | None,
     ) -> None:
         least = min_fit_clients or settings.pop("min_sites", min(2, min_available_clients or 2))
         evaluate = settings.get("epsilon") is None
@@ -150,6 +155,18 @@ class Training:
             for node in self._asked
         )
 
+    @abstractmethod
+    def _extra_round(self, server_round: int) -> Results:
+        """Send the next training request within Flower's `server_round`, and wait for replies."""
+
+    def _aggregate_training(self, server_round: int, results: Results) -> dict[str, Scalar]:
+        """Take the results of one of Flower's rounds, and return the user's metrics."""
+        metrics = self._receive_training(results)
+        # Flower fixed the number of rounds beforehand, and very large sums need more.
+        while server_round >= self.rounds and self._training:
+            metrics = self._receive_training(self._extra_round(server_round))
+        return metrics
+
     def _receive_training(self, results: Results) -> dict[str, Scalar]:
         self._receive(results)
         if not self._accept_failures and (left_out := self._coordinator.run.left_out):
@@ -162,12 +179,14 @@ class Training:
     def _receive_evaluation(self, results: Results) -> tuple[float | None, dict[str, Scalar]]:
         """The loss, and by default the metrics over all sites and, as `accuracy/SITE`, of each."""
         self._receive(results)
-        tallies = {site: own.federated for site, own in self.evaluations.items() if own.federated}
+        tallies = {
+            site: each.federated for site, each in self.evaluations.items() if each.federated
+        }
         if not tallies or not (overall := combine(list(tallies.values()))).rows:
             return None, {}
-        found: dict[str, Scalar] = {**overall.metrics()}
+        metrics: dict[str, Scalar] = {**overall.metrics()}
         for site, counts in tallies.items():
-            found |= {f"{name}/{site}": value for name, value in counts.metrics().items()}
+            metrics |= {f"{name}/{site}": value for name, value in counts.metrics().items()}
         if self._evaluate_metrics:
-            found = self._evaluate_metrics(_users_view(results))
-        return overall.loss / overall.rows, found
+            metrics = self._evaluate_metrics(_users_view(results))
+        return overall.loss / overall.rows, metrics

@@ -1,0 +1,1 @@
+"""What lies behind the Flower client and strategies, and the pinned node."""
