@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from mpi4py import MPI
 
-from drf_flower import RandomForestClassifier
+from drf_flower import RandomForestClassifier, federate
 from drf_flower.scaling import fit_forest, ranks
 from drf_flower.scaling.binning import bin_together
 from drf_flower.scaling.sources import Selection
@@ -49,14 +49,19 @@ def check_shared_equals_the_estimator():
     np.testing.assert_equal(forest.gather().predict_proba(X), alone.predict_proba(X))
 
 
-def check_joint_equals_pooled_with_one_class_a_rank():
-    order = np.argsort(y, kind="stable")
-    frame = pd.DataFrame(X[order]).add_prefix("f").assign(kind=np.array(list("abc"))[y[order]])
-    labels, own = np.array(["x", "y", "z"])[y[order]], y[order] == comm.rank
-    forest = fit_forest(comm, frame[own], labels[own], 4, data="joint")
-    pooled = fit_forest(MPI.COMM_SELF, frame, labels, 4, data="joint")
-    np.testing.assert_equal(forest.predict_proba(frame), pooled.predict_proba(frame))
-    assert (forest.predict(frame) == labels).mean() > 0.95
+def check_joint_equals_federate_with_one_class_a_rank():
+    frame = pd.DataFrame(X).add_prefix("f").assign(kind=np.array(list("abc"))[y])
+    for task, targets in (
+        ("classification", np.array(list("xyz"))[y]),
+        ("regression", X[:, 0] + y),
+    ):
+        sites = [(frame[y == rank], targets[y == rank]) for rank in range(comm.size)]
+        settings = {"task": task, "n_estimators": 4, "random_state": 3}
+        forest = fit_forest(comm, *sites[comm.rank], data="joint", **settings)
+        expected = federate(sites, "joint", **settings)
+        np.testing.assert_equal(forest.gather().forest_.trees.nodes, expected.forest_.trees.nodes)
+        np.testing.assert_equal(forest.predict(frame), expected.predict(frame))
+        assert expected.score(frame, targets) > 0.95
 
 
 def check_regression_votes_on_one_scale():

@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 from mpi_runtime import needs_mpi
 
-from drf_flower import load
+from drf_flower import federate, load
 from drf_flower.report.results import Results
-from drf_flower.scaling import job, options, sources, training
+from drf_flower.scaling import sources, training
 from drf_flower.scaling.checkpoints import StoredTrees
-from drf_flower.scaling.ranks import Ranks, load_mpi, share
+from drf_flower.scaling.commands import run_command
+from drf_flower.scaling.ranks import load_mpi, share
 from drf_flower.scaling.report import report_folder
 from drf_flower.synthetic import Synthetic
 
@@ -26,9 +27,7 @@ def no_pages(monkeypatch):
 
 
 def run(line, out):
-    given = options.parse([*line.split(), "--out", str(out)])
-    ranks = Ranks(load_mpi().COMM_SELF)
-    job.run(ranks, options.settings_of(given), out, given.checkpoint_seconds, not given.no_model)
+    run_command([*line.split(), "--out", str(out)], load_mpi().COMM_SELF)
     return json.loads((out / "results.json").read_text())
 
 
@@ -36,9 +35,9 @@ def interrupted(line, out, monkeypatch):
     """Stops the run once it has saved two batches of trees."""
     put = StoredTrees.put
 
-    def stop(shelf, start, forest):
-        put(shelf, start, forest)
-        if len(shelf.stretches) == 2:
+    def stop(stored, start, forest):
+        put(stored, start, forest)
+        if len(stored.stretches) == 2:
             raise InterruptedError
 
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
@@ -92,6 +91,18 @@ def test_joint_data_wins_back_what_partitioning_loses(tmp_path):
     modes = ("shared", "joint", "partitioned")
     shared, joint, apart = (run(f"{line} {mode}", tmp_path)["accuracy"] for mode in modes)
     assert apart + 0.05 < joint == pytest.approx(shared, abs=0.03)
+
+
+@pytest.mark.parametrize(("task", "n_classes"), [("classification", 10), ("regression", 0)])
+def test_joint_data_in_blocks_gives_the_forest_of_federate(tmp_path, monkeypatch, task, n_classes):
+    monkeypatch.setattr(sources, "_BLOCK_CELLS", 1)
+    run(f"strong {SMALL} --trees 3 --data joint --task {task} --seed 2", tmp_path)
+    X, y = Synthetic(30, n_classes, seed=2).rows(range(800))
+    expected = federate([(X[:600], y[:600])], "joint", task=task, n_estimators=3, random_state=2)
+    model = load(tmp_path / "model.drf")
+    np.testing.assert_equal(model.forest_.trees.nodes, expected.forest_.trees.nodes)
+    np.testing.assert_equal(model.predict(X), expected.predict(X))
+    assert model.max_depth == expected.max_depth == 32
 
 
 @pytest.mark.parametrize("data", ["shared", "partitioned --sites 2"])
@@ -165,6 +176,8 @@ def test_a_checkpoint_of_other_settings_data_or_version_is_refused(tmp_path, mon
     interrupted(line, tmp_path, monkeypatch)
     with pytest.raises(ValueError, match="its seed is 0, not 1"):
         run(f"{line} --seed 1", tmp_path)
+    with pytest.raises(ValueError, match="'max_depth': None"):
+        run(f"{line} --max-depth 3", tmp_path)
     matrix[150, 2] += 1
     np.save(tmp_path / "t.npy", matrix)
     with pytest.raises(ValueError, match="its data checksum"):
@@ -180,7 +193,11 @@ def test_a_checkpoint_of_other_settings_data_or_version_is_refused(tmp_path, mon
     [
         ("strong", "pass one of"),
         ("strong --samples 100", "pass one of"),
-        (f"strong {SMALL} --trees 0", "--trees"),
+        (f"strong {SMALL} --trees 0", "trees is not valid"),
+        (f"strong {SMALL} --trees 99999999", "--trees"),
+        (f"strong {SMALL} --data pooled", "'pooled' is not one of"),
+        (f"strong {SMALL} --steps 3", "No such option"),
+        ("strong --dataset 5K", "--dataset is one of"),
         (f"laws {SMALL} --steps 12", "--steps"),
         (f"imbalance {SMALL} --mu-data -1", "mu must be"),
         ("imbalance --file t.csv --target y --mu-data 2", "only --mu-partition"),

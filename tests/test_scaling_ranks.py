@@ -1,12 +1,16 @@
 """Jobs of several ranks, under the real mpirun."""
 
 import re
+import shutil
 import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from mpi_runtime import ENVIRONMENT, needs_mpi, python, results, run, scaling
+
+from drf_flower import load
 
 pytestmark = [pytest.mark.slow, needs_mpi]
 SMALL = "--samples 1200 --features 30"
@@ -59,6 +63,22 @@ def test_a_killed_job_resumes_on_other_ranks_to_the_same_forest(tmp_path, data):
     assert not (out / "checkpoint").exists()
 
 
+@pytest.mark.parametrize(("data", "same_trees"), [("shared", 6), ("partitioned", 6), ("joint", 3)])
+def test_a_stored_checkpoint_resumes_and_keeps_its_trees(tmp_path, data, same_trees):
+    """The release grew joint trees from other bins and samples, so only the saved ones match."""
+    out = shutil.copytree(Path(__file__).parent / "stored" / "checkpoints" / data, tmp_path / data)
+    options = "strong --samples 400 --features 20 --classes 3 --trees 6 --max-depth 4"
+    resumed = results(2, f"{options} --data {data} --threads 1 --checkpoint-seconds 0", out)
+    assert (resumed["resumed_trees"], resumed["trees"]) == (3, 6)
+    trees, expected = (
+        load(out / name).forest_.trees.take(range(same_trees))
+        for name in ("model.drf", "finished.drf")
+    )
+    for part in ("nodes", "cut_features", "cut_thresholds"):
+        np.testing.assert_equal(getattr(trees, part), getattr(expected, part))
+    np.testing.assert_equal(trees.leaves.values, expected.leaves.values)
+
+
 def test_an_error_on_one_rank_ends_the_job(tmp_path):
     script = (
         "import drf_flower.scaling.training as training, runpy\n"
@@ -75,8 +95,8 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path):
 
 
 def test_an_error_on_every_rank_is_told_once(tmp_path):
-    done = run(scaling(3, "strong --dataset 5K", tmp_path))
-    assert done.returncode and done.stderr.count("invalid choice") == 1
+    done = run(scaling(3, "strong --data pooled", tmp_path))
+    assert done.returncode and done.stderr.count("is not one of") == 1
 
 
 def test_a_missing_library_says_what_to_install(tmp_path):

@@ -39,6 +39,7 @@ class SiteRows:
         estimator: A scikit-learn forest to grow the site's own trees with.
         n_jobs: Threads.
         progress: What the method wants back with its next request, even in a new process.
+        first_row: Where these rows start among the site's, all of which are here.
     """
 
     name: str
@@ -53,6 +54,7 @@ class SiteRows:
     estimator: Any = None
     n_jobs: int | None = 1
     progress: Any = None
+    first_row: int = 0
     _last_binned: tuple[Bins, Array] | None = None
 
     def secret_seed(self, purpose: str) -> int:
@@ -93,6 +95,10 @@ class SiteRows:
     @cached_property
     def _bins(self) -> Bins:
         return find_bins(self.schema, self.values, strict=self.policy.screens)
+
+    def blocks(self) -> list[Array]:
+        """The encoded features in blocks of rows. They are in memory, so there is one."""
+        return [self.values]
 
     def binned(self, bins: Bins) -> Array:
         """The codes of all rows under `bins`. Asking again with the same bins is free."""

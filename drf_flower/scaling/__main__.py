@@ -1,23 +1,17 @@
 """`python -m drf_flower.scaling`. An error on any rank ends the job, with one message."""
 
-import json
 import logging
 import os
 import sys
 import time
 import traceback
-from pathlib import Path
 from typing import Any, NoReturn
 
-from threadpoolctl import threadpool_limits
+from drf_flower.scaling.commands import HELP_FLAGS, run_command
+from drf_flower.scaling.ranks import load_mpi
 
-from drf_flower.report.folder import write_report
-from drf_flower.scaling import job, options
-from drf_flower.scaling.ranks import Ranks, load_mpi
-from drf_flower.scaling.report import report_folder, summary
-
-_ELECTION_SECONDS = 1.0
-_ABORT_SECONDS = 30.0
+_ELECTION_SECONDS = 1.0  # a failed rank listens this long for a lower one that failed too
+_ABORT_SECONDS = 30.0  # having heard one, it waits this long to be aborted before it speaks itself
 
 
 def _fail(comm: Any, message: str) -> NoReturn:
@@ -35,34 +29,16 @@ def _fail(comm: Any, message: str) -> NoReturn:
     sys.exit(1)
 
 
-def _report(folder: Path, out: Path) -> None:
-    results = report_folder(folder)
-    earlier = out / "results.json"
-    if earlier.exists() and "runs" not in json.loads(earlier.read_bytes()):
-        raise ValueError(f"{out} holds a run's results: pass another --out")
-    print(
-        summary(results),
-        *results.notes,
-        f"Wrote {write_report(results, out).resolve()}",
-        sep="\n\n",
-    )
-
-
 def main() -> None:
+    """Run the command in sys.argv."""
     os.environ.setdefault("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1")
     comm = None
     try:
-        if sys.argv[1:2] != ["report"] and not {"-h", "--help"} & set(sys.argv):
+        if sys.argv[1:2] != ["report"] and not set(HELP_FLAGS) & set(sys.argv):
             comm = load_mpi().COMM_WORLD
-        given = options.parse()
-        if comm is None:
-            _report(given.folder, given.out or given.folder / "report")
-            return
-        if comm.rank:
-            logging.getLogger("drf_flower").setLevel(logging.ERROR)
-        settings = options.settings_of(given)
-        with threadpool_limits(1):  # our own threads call BLAS
-            job.run(Ranks(comm), settings, given.out, given.checkpoint_seconds, not given.no_model)
+            if comm.rank:
+                logging.getLogger("drf_flower").setLevel(logging.ERROR)
+        run_command(sys.argv[1:], comm)
     except (ValueError, OSError, MemoryError) as error:
         _fail(comm, str(error) or "out of memory")
     except Exception:

@@ -13,9 +13,9 @@ from drf_flower.scaling.sources import Selection
 from drf_flower.scaling.worker import Worker
 from drf_flower.schema import Schema
 
-_LEAST_SAMPLE = 2**15
-_SAMPLE_CELLS = 2**24
-_CELLS_AT_ONCE = 2**23
+_LEAST_SAMPLE = 2**15  # rows: over a hundred to a bin
+_SAMPLE_CELLS = 2**24  # a narrow table can afford more rows than that
+_CELLS_AT_ONCE = 2**23  # of the sample: 64 MiB as float64
 
 
 def sample_stride(schema: Schema, n_rows: int) -> int:
@@ -24,13 +24,16 @@ def sample_stride(schema: Schema, n_rows: int) -> int:
 
 
 def choose_bins(worker: Worker, rows: Selection, together: bool) -> Bins:
-    """If `together`, all ranks pass the same rows, and each works on its share of the columns."""
+    """Bins from a sample of `rows`.
+
+    If `together`, all ranks pass the same rows, and each `worker` takes its share of the columns.
+    """
     schema, n_rows = rows.source.schema, len(rows.numbers)
     sample = rows.part(range(0, n_rows, sample_stride(schema, n_rows)))
-    own = worker.ranks.mine(len(schema.columns)) if together else range(len(schema.columns))
+    mine = worker.ranks.mine(len(schema.columns)) if together else range(len(schema.columns))
     step, edges = max(worker.threads, _CELLS_AT_ONCE // len(sample.numbers)), [np.empty(0)]
-    for first in range(0, len(own), step):
-        columns = own[first : first + step]
+    for first in range(0, len(mine), step):
+        columns = mine[first : first + step]
         values = sample.load(worker, columns)
         with worker.phase("bin"):
             part = replace(schema, columns=schema.columns[columns.start : columns.stop])
@@ -54,6 +57,7 @@ def _fill(worker: Worker, rows: Selection, bins: Bins, codes: Array, first_row: 
 
 
 def bin_alone(worker: Worker, rows: Selection, bins: Bins) -> BinnedRows:
+    """The `rows` under `bins`, loaded and binned by this `worker` alone."""
     codes = np.empty((len(bins.edges), len(rows.numbers)), np.uint8)
     _fill(worker, rows, bins, codes, 0)
     return BinnedRows(rows.source.schema, bins, codes, rows.targets())
@@ -61,11 +65,11 @@ def bin_alone(worker: Worker, rows: Selection, bins: Bins) -> BinnedRows:
 
 @contextmanager
 def bin_together(worker: Worker, rows: Selection) -> Iterator[BinnedRows]:
-    """All rows, once on each host. Each rank loads and bins only its share of them."""
+    """All `rows`, once on each host. Each `worker` loads and bins only its share of them."""
     ranks, bins = worker.ranks, choose_bins(worker, rows, together=True)
-    own = ranks.mine(len(rows.numbers))
+    mine = ranks.mine(len(rows.numbers))
     with ranks.host_bytes((len(bins.edges), len(rows.numbers))) as codes:
-        _fill(worker, rows.part(own), bins, codes, own.start)
+        _fill(worker, rows.part(mine), bins, codes, mine.start)
         with worker.phase("bin"):
             ranks.complete(codes)
         yield BinnedRows(rows.source.schema, bins, codes, rows.targets())

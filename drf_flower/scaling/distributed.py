@@ -7,11 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
-from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.model import Forest
 from drf_flower.forest.trees import Trees
 from drf_flower.scaling.ranks import Ranks
 from drf_flower.scaling.worker import Worker
-from drf_flower.schema import Schema
 from drf_flower.table.encoding import encode
 
 if TYPE_CHECKING:
@@ -19,42 +18,47 @@ if TYPE_CHECKING:
 
 
 def require_same(ranks: Ranks, advice: str, *arrays: Array) -> None:
+    """Raise a ValueError with this `advice` on all `ranks`, unless they hold equal `arrays`."""
     checksums = [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
     if any(other != checksums for other in ranks.gather(checksums, list[int])):
         raise ValueError(f"the ranks passed different rows: {advice}")
 
 
 class DistributedForest:
-    """Every method is collective: all ranks must call it."""
+    """A forest of which each rank holds some trees. All ranks must call each method.
+
+    Args:
+        worker: This rank.
+        blank: The forest without its trees: its schema, and the record of its training.
+        parts: This rank's trees, by the index of the first of each stretch.
+        n_trees: The size of the whole forest.
+    """
 
     def __init__(
-        self,
-        worker: Worker,
-        schema: Schema,
-        parts: dict[int, Trees],
-        n_trees: int,
-        record: Federation | None,
+        self, worker: Worker, blank: Forest, parts: dict[int, Trees], n_trees: int
     ) -> None:
-        self._worker, self.schema, self.n_trees, self._record = worker, schema, n_trees, record
-        self.local = {start: Forest.averaging(schema, trees) for start, trees in parts.items()}
+        self._worker, self._blank, self.schema, self.n_trees = worker, blank, blank.schema, n_trees
+        self.local = {start: Forest.averaging(self.schema, trees) for start, trees in parts.items()}
+        # Votes add up only on one scale: the coarsest, which every rank's leaves fit.
         scales = [float(forest.vote_scale) for forest in self.local.values()]
         self._scale = min(
-            scale for own in worker.ranks.gather(scales, list[float]) for scale in own
+            scale for sent in worker.ranks.gather(scales, list[float]) for scale in sent
         )
 
     @property
     def classes_(self) -> Array:
+        """The labels, in the order of `predict_proba`'s columns."""
         return np.array(self.schema.classes)
 
     def predict_proba(self, X: Any) -> Array:
-        """By voting: all ranks pass the same rows, and all get the answer."""
+        """The outputs for `X`, by voting: all ranks pass the same rows, and all get the answer."""
         values = encode(self.schema, X)
         require_same(self._worker.ranks, "to score rows of its own, use gather()", values)
         return self.vote(values)
 
     def predict(self, X: Any) -> Array:
-        outputs = self.predict_proba(X)
-        return self.classes_[outputs.argmax(axis=1)] if self.schema.classes else outputs
+        """The predictions for `X`, which is the same on every rank."""
+        return self.schema.task.predictions(self.predict_proba(X))
 
     def gather(self) -> "Estimator":
         """The whole forest on every rank, as an estimator that needs no MPI."""
@@ -63,28 +67,28 @@ class DistributedForest:
         return as_estimator(self.whole(), self._worker.threads)
 
     def vote(self, values: Array) -> Array:
+        """The outputs for encoded `values`, from an all-reduce of each rank's votes."""
         totals = np.zeros((len(values), self.schema.width), np.int64)
         for forest in self.local.values():
             totals += forest.totals(values, self._worker.threads, self._scale)
         self._worker.ranks.add_up(totals)
-        return Forest.averaging(self.schema, Trees.none()).combine(
-            totals, self.n_trees, self._scale
-        )
+        return self._blank.combine(totals, self.n_trees, self._scale)
 
     def whole(self, everywhere: bool = True) -> Forest:
         """All trees in order. Unless `everywhere`, only rank 0 gets any."""
-        own = {start: forest.trees for start, forest in self.local.items()}
-        gathered = self._worker.ranks.gather(own, dict[int, Trees], everywhere)
+        held = {start: forest.trees for start, forest in self.local.items()}
+        gathered = self._worker.ranks.gather(held, dict[int, Trees], everywhere)
         parts = {start: trees for sent in gathered for start, trees in sent.items()}
         for trees in parts.values():
             Forest.averaging(self.schema, trees).check()
         trees = Trees.join([parts[start] for start in sorted(parts)]) if parts else Trees.none()
-        return replace(Forest.averaging(self.schema, trees), federation=self._record)
+        return replace(self._blank, trees=trees)
 
     def prefix(self, n_trees: int) -> "DistributedForest":
+        """The forest of the first `n_trees` trees."""
         parts = {
             start: forest.trees.take(range(min(len(forest.trees), n_trees - start)))
             for start, forest in self.local.items()
             if start < n_trees
         }
-        return DistributedForest(self._worker, self.schema, parts, n_trees, self._record)
+        return DistributedForest(self._worker, self._blank, parts, n_trees)

@@ -1,48 +1,69 @@
-"""One run, from its settings to its folder."""
+"""One run, from its study to its folder."""
 
+import dataclasses
 import hashlib
 import platform
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.forest.storage import save_forest
-from drf_flower.report.folder import write_report
+from drf_flower import runner
 from drf_flower.report.imbalance import confusion_of
-from drf_flower.scaling.checkpoints import Checkpoint
-from drf_flower.scaling.experiments import Study
+from drf_flower.report.imbalance import figures as cell_figures
+from drf_flower.report.results import MethodResult, Results
+from drf_flower.scaling.checkpoints import Checkpoint, JobIdentity, TreeLimits
+from drf_flower.scaling.experiments import ExperimentRun
+from drf_flower.scaling.options import Experiment, as_settings
 from drf_flower.scaling.ranks import Ranks, load_mpi
-from drf_flower.scaling.record import RankRecord, Record, Settings
-from drf_flower.scaling.report import results_of, summary
+from drf_flower.scaling.report import TITLES, TRAINING_PHASES, law_figures, phase_table, summary
 from drf_flower.scaling.sources import Source, open_file
-from drf_flower.scaling.worker import Worker
+from drf_flower.scaling.worker import RankCosts, Worker, cost_of
+from drf_flower.study import Study
 from drf_flower.synthetic import Synthetic
 from drf_flower.threads import count_threads
 
-_WARM_UP_ROWS = 64
+_WARM_UP_ROWS = 64  # enough for a tree to split
 
 
-def _warm_up(settings: Settings, source: Source, n_rows: int) -> None:
+def _warm_up(study: Study, experiment: Experiment, source: Source, n_rows: int) -> None:
     """Load or compile the kernels, so that no phase's time holds that."""
-    tiny = replace(settings, experiment="strong", trees=1, inference="model")
-    Study(Worker(Ranks(load_mpi().COMM_SELF), 1), tiny, source, n_rows, None).run()
+    alone, one_tree = (
+        Worker(Ranks(load_mpi().COMM_SELF), 1),
+        dataclasses.replace(study, n_estimators=1),
+    )
+    plain = replace(experiment, name="strong", inference="model")
+    ExperimentRun(alone, one_tree, plain, source, min(n_rows, _WARM_UP_ROWS), None).run()
 
 
-def _identity(settings: Settings, source: Source) -> dict[str, Any]:
-    """All that the trees depend on."""
-    if settings.file:
-        with open(settings.file, "rb") as file:
+def _identity(study: Study, experiment: Experiment, source: Source) -> JobIdentity:
+    if experiment.file:
+        with open(experiment.file, "rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-    else:
+    else:  # a few rows show whether the generator is still the same
         first_rows = source.features(np.arange(8), range(len(source.schema.columns)))
         digest = hashlib.sha256(first_rows.tobytes())
-    job = msgspec.structs.asdict(replace(settings, file=None, threads=None, inference="voting"))
-    return job | {"data checksum": digest.hexdigest(), "release": version("drf-flower")}
+    return JobIdentity(
+        experiment=experiment.name,
+        trees=study.n_trees,
+        seed=study.seed,
+        task=study.task.name,
+        data=experiment.data_mode,
+        growth=TreeLimits(study.tree.max_depth, study.tree.min_samples_leaf),
+        reading=study.reading if experiment.file else None,
+        samples=experiment.samples,
+        features=experiment.features,
+        classes=experiment.classes,
+        sites=experiment.sites,
+        steps=experiment.steps,
+        scale=experiment.scale,
+        mu_data=experiment.mu_data,
+        mu_partition=experiment.mu_partition,
+        data_checksum=digest.hexdigest(),
+    )
 
 
 def _versions() -> dict[str, str]:
@@ -51,59 +72,119 @@ def _versions() -> dict[str, str]:
     return packages | {"python": platform.python_version(), "mpi": library}
 
 
-def run(
-    ranks: Ranks, settings: Settings, out: Path, checkpoint_seconds: float, save_model: bool
-) -> None:
-    worker = Worker(ranks, count_threads(settings.threads or ranks.fair_threads()), verbose=True)
-    worker.say(f"ranks: {ranks.size}, threads on rank 0: {worker.threads}")
-    with ExitStack() as stack:
-        source: Source
-        if settings.file and settings.reading:
-            path = Path(settings.file)
-            opened = open_file(worker, path, settings.reading, settings.task, out / ".encoded-rows")
-            source, notes = stack.enter_context(opened)
-            n_rows, name = source.n_rows, f"{path.name}, "
-        else:
-            source = Synthetic(settings.features or 0, settings.classes or 0, seed=settings.seed)
-            n_rows, name, notes = settings.samples or 0, "", []
-        job = {} if ranks.rank else _identity(settings, source)
-        sites = settings.sites or ranks.size
-        checkpoint = Checkpoint(ranks, out / "checkpoint", job, sites, checkpoint_seconds)
-        if checkpoint.n_trees:
-            notes.append(f"Resumed with {checkpoint.n_trees:,} trees, whose time is not counted.")
-        study = Study(worker, settings, source, n_rows, checkpoint)
-        for note in notes:
-            worker.say(note)
-        _warm_up(settings, source, min(n_rows, _WARM_UP_ROWS))
-        ranks.comm.Barrier()
-        found = study.run()
-    if settings.data == "partitioned" and study.model.n_trees < study.n_sites:
-        notes.append("There are fewer trees than sites, so some sites' rows are not used.")
-        worker.say(notes[-1])
-    if save_model and len(settings.mu_data) * len(settings.mu_partition) <= 1:
-        with worker.phase("save"):
-            whole = study.model.whole(everywhere=False)
-            if ranks.rank == 0:
-                save_forest(whole, out / "model.drf")
-    elif ranks.rank == 0 and (out / "model.drf").exists():
-        notes.append("The model.drf in this folder is that of an earlier run.")
-    own = RankRecord(platform.node(), worker.threads, worker.phases)
-    records = ranks.gather(own, RankRecord, everywhere=False)
-    if ranks.rank:
-        return
-    record = Record(
-        settings=settings,
-        dataset=f"{name}{n_rows:,} × {len(source.schema.columns):,}",
-        ranks=records,
-        versions=_versions(),
-        resumed_trees=checkpoint.n_trees,
-        classes=list(source.schema.classes),
-        trees=study.model.n_trees,
-        scores=study.tally.metrics(),
-        confusion=confusion_of(study.tally),
-        **found,
+def _results(
+    done: ExperimentRun, dataset: str, ranks: list[RankCosts], resumed_trees: int, notes: list[str]
+) -> Results:
+    """What a run that is `done` found. docs/mpi.md lists the keys in `extra`."""
+    tally, classes, scores = done.tally, done.model.schema.classes, done.tally.metrics()
+    methods = {"global": MethodResult(tally=tally, trees=done.model.n_trees)}
+    if done.local_scores:
+        methods["local (mean)"] = MethodResult(scores=done.local_scores)
+    if len(done.cells) > 1:  # no single forest stands for a grid
+        methods = {}
+    figures = law_figures(done.laws, tally.headline_metric)
+    figures += cell_figures(done.cells, classes) if done.cells else []
+    extra: dict[str, object] = {
+        **{key: scores[key] for key in ("accuracy", "rmse", "r2") if key in scores},
+        "train_seconds": cost_of(ranks, *TRAINING_PHASES).seconds,
+        "gather_seconds": cost_of(ranks, "gather").seconds,
+        "predict_seconds": cost_of(ranks, "predict").seconds,
+        "gathered_bytes": cost_of(ranks, "gather").bytes_sent,
+        "dataset": dataset,
+        "ranks": ranks,
+        "versions": _versions(),
+        "resumed_trees": resumed_trees,
+        "trees": done.model.n_trees,
+        "scores": scores,
+        "local_scores": done.local_scores,
+        "confusion": confusion_of(tally),
+        "laws": done.laws,
+        "cells": done.cells,
+    }
+    return Results(
+        title=f"{TITLES[done.experiment.name]}: {dataset}",
+        methods=methods,
+        chosen="global" if methods else None,
+        classes=classes,
+        figures=[*figures, phase_table(ranks)],
+        notes=notes,
+        settings=as_settings(done.study, done.experiment) | {"ranks": len(ranks)},
+        extra=msgspec.to_builtins(extra),
     )
-    results = results_of(record, study.tally, notes)
-    page = write_report(results, out)
-    checkpoint.remove()
-    print(f"{summary(results)}\n\nWrote {page.resolve()}", flush=True)
+
+
+@dataclasses.dataclass
+class Job:
+    """The ranks as the carrier of one experiment. All of them must call `run`.
+
+    Args:
+        ranks: Those of the job.
+        experiment: Which forests to train, on what data, and how they predict.
+        out: The run's folder, which all ranks can reach.
+        checkpoint_seconds: Of growth between two saves.
+        save_model: Whether rank 0 gathers the forest for model.drf.
+    """
+
+    ranks: Ranks
+    experiment: Experiment
+    out: Path
+    checkpoint_seconds: float
+    save_model: bool
+    _checkpoint: Checkpoint = dataclasses.field(init=False)
+
+    def run(self, study: Study) -> None:
+        """Train `study`, or finish it from its checkpoint, and write the folder."""
+        text = runner.run(study, self._carry, self.out, summary)
+        if self.ranks.rank == 0:
+            self._checkpoint.remove()  # only now that the folder is whole
+            print(text, flush=True)
+
+    def _carry(self, study: Study) -> runner.Trained | None:
+        ranks, experiment = self.ranks, self.experiment
+        threads = count_threads(experiment.threads or ranks.fair_threads())
+        worker = Worker(ranks, threads, verbose=True)
+        worker.say(f"ranks: {ranks.size}, threads on rank 0: {threads}")
+        work, dataset, notes = self._train(worker, study)
+        if experiment.data_mode == "partitioned" and work.model.n_trees < work.n_sites:
+            notes.append("There are fewer trees than sites, so some sites' rows are not used.")
+            worker.say(notes[-1])
+        forests = {}
+        if self.save_model and len(work.cells) <= 1:
+            with worker.phase("save"):
+                forests["global"] = work.model.whole(everywhere=False)
+        elif (self.out / "model.drf").exists():
+            notes.append("The model.drf in this folder is that of an earlier run.")
+        costs = RankCosts(platform.node(), threads, worker.phases)
+        all_costs = ranks.gather(costs, RankCosts, everywhere=False)
+        if ranks.rank:
+            return None
+        results = _results(work, dataset, all_costs, self._checkpoint.n_trees, notes)
+        return runner.Trained(results=results, forests=forests)
+
+    def _train(self, worker: Worker, study: Study) -> tuple[ExperimentRun, str, list[str]]:
+        """The finished experiment, the name and size of its table, and notes."""
+        ranks, experiment, out = self.ranks, self.experiment, self.out
+        with ExitStack() as stack:
+            source: Source
+            if experiment.file:
+                path = Path(experiment.file)
+                opened = open_file(worker, path, study.reading, study.task, out / ".encoded-rows")
+                source, notes = stack.enter_context(opened)
+                n_rows, name = source.n_rows, f"{path.name}, "
+            else:
+                source = Synthetic(
+                    experiment.features or 0, experiment.classes or 0, seed=study.seed
+                )
+                n_rows, name, notes = experiment.samples or 0, "", []
+            identity = None if ranks.rank else _identity(study, experiment, source)
+            sites, seconds = experiment.sites or ranks.size, self.checkpoint_seconds
+            self._checkpoint = Checkpoint(ranks, out / "checkpoint", identity, sites, seconds)
+            if n_resumed := self._checkpoint.n_trees:
+                notes.append(f"Resumed with {n_resumed:,} trees, whose time is not counted.")
+            work = ExperimentRun(worker, study, experiment, source, n_rows, self._checkpoint)
+            for note in notes:
+                worker.say(note)
+            _warm_up(study, experiment, source, n_rows)
+            ranks.comm.Barrier()
+            work.run()
+        return work, f"{name}{n_rows:,} × {len(source.schema.columns):,}", notes

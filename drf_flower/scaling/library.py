@@ -1,42 +1,41 @@
 """Training from a script's own arrays, on its own communicator."""
 
-from typing import Any, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from drf_flower.checks import check_count
-from drf_flower.compiled import Array
 from drf_flower.federation.agreement import agree
+from drf_flower.federation.method import methods_of
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Description, Refused
 from drf_flower.federation.site_table import SiteTable
-from drf_flower.forest.tree_settings import TreeSettings
-from drf_flower.scaling.binning import choose_bins, sample_stride
+from drf_flower.methods import METHODS
+from drf_flower.options import DataMode
 from drf_flower.scaling.distributed import DistributedForest, require_same
+from drf_flower.scaling.joint import RankRows
 from drf_flower.scaling.ranks import Ranks
-from drf_flower.scaling.sources import Selection, Stored
-from drf_flower.scaling.training import DataMode, Training
+from drf_flower.scaling.sources import BlockSource, Selection
+from drf_flower.scaling.training import METHOD_OF, ForestGrower
 from drf_flower.scaling.worker import Worker
 from drf_flower.schema import Schema
+from drf_flower.study import Study
 from drf_flower.table.encoding import encode
-from drf_flower.tasks import find_task
+from drf_flower.tasks.task import Task
 from drf_flower.threads import count_threads
 
 
-def _in_memory(schema: Schema, values: Array, targets: Array) -> Selection:
-    return Selection(Stored(schema, targets, [0], lambda _: values), np.arange(len(values)))
-
-
-def _agreed_schema(ranks: Ranks, X: Any, y: Any, task: str) -> Schema:
+def _agreed_schema(ranks: Ranks, X: Any, y: Any, task: type[Task]) -> Schema:
     """Bad rows on one rank are an error on all, so that none is left waiting."""
-    own: Description | str
+    reply: Description | str
     try:
-        own = SiteTable(str(ranks.rank), X, y, SitePolicy.open()).describe(find_task(task))
+        reply = SiteTable(str(ranks.rank), X, y, SitePolicy.open()).describe(task)
     except (Refused, TypeError, ValueError) as error:
-        own = str(error)
-    found = {str(at): sent for at, sent in enumerate(ranks.gather(own, Description | str))}
-    if not (faults := {rank: sent for rank, sent in found.items() if isinstance(sent, str)}):
-        schema, faults, _ = agree(found, find_task(task), None)
+        reply = str(error)
+    replies = {str(at): sent for at, sent in enumerate(ranks.gather(reply, Description | str))}
+    if not (faults := {rank: sent for rank, sent in replies.items() if isinstance(sent, str)}):
+        schema, faults, _ = agree(replies, task, None)
     if faults:
         raise ValueError("rank {}: {}".format(*next(iter(faults.items()))))
     return schema
@@ -50,43 +49,59 @@ def fit_forest(
     *,
     data: DataMode = "shared",
     task: str = "classification",
+    criterion: str | None = None,
+    max_depth: int | None = None,
+    max_features: Literal["default", "sqrt", "log2"] | float | None = "default",
+    min_samples_split: float = 2,
+    min_samples_leaf: float = 1,
+    bootstrap: bool = True,
+    max_samples: float | None = None,
+    class_weight: str | Mapping[Any, float] | None = None,
     random_state: int = 0,
     n_jobs: int | None = None,
-    **growth: Any,
 ) -> DistributedForest:
-    """Grow `n_estimators` trees in all. Every rank of the mpi4py communicator must call this.
+    """Grow one forest across MPI ranks. Every rank must call this, with the same settings.
 
-    With "shared" data all ranks pass the same rows. Otherwise each passes its own, and grows its
-    share of the trees on them ("partitioned") or all trees with the others ("joint"). `n_jobs`
-    defaults to the rank's share of its host's cores. `growth` takes RandomForestClassifier's
-    settings for a tree, such as `max_depth`.
+    Args:
+        comm: An mpi4py communicator.
+        X: This rank's rows, as an array or a DataFrame.
+        y: Their targets.
+        n_estimators: The trees in all.
+        data: With "shared", all ranks pass the same rows. Otherwise each passes its own, and grows
+            its share of the trees on them ("partitioned") or all trees with the others ("joint").
+        task: "classification" or "regression".
+        criterion: As in the estimators, like the seven settings below. The default is the task's.
+        max_depth: The longest path in a tree. For "joint" the default is 32.
+        max_features: How many features a split considers. The default is the task's.
+        min_samples_split: The fewest rows that are split.
+        min_samples_leaf: The fewest rows in a leaf.
+        bootstrap: Whether each tree takes a sample of the rows.
+        max_samples: The size of that sample.
+        class_weight: A dict, "balanced" or "balanced_subsample". "joint" takes none.
+        random_state: The seed.
+        n_jobs: Threads; by default the rank's share of its host's cores.
     """
-    for name, value, choices in (("data", data, DataMode),):
-        if value not in get_args(choices):
-            raise ValueError(f"{name} must be one of {get_args(choices)}, not {value!r}")
-    check_count("random_state", random_state, 0, 2**63 - 1)
-    ranks, seed = Ranks(comm), int(random_state)
-    rules = TreeSettings.of(find_task(task), **growth)
-    if data == "joint" and rules.class_weight is not None:
-        raise ValueError('class_weight is not a setting for data="joint"')
-    if len(set(ranks.gather(f"{n_estimators} {data} {task} {seed} {rules}", str))) > 1:
+    settings = dict(locals())
+    for name in ("comm", "X", "y", "data"):
+        del settings[name]
+    if data not in get_args(DataMode):
+        raise ValueError(f"data must be one of {get_args(DataMode)}, not {data!r}")
+    check_count("random_state", random_state, 0, 2**63 - 1)  # None would differ by rank
+    ranks, study = Ranks(comm), Study.of(METHOD_OF[data], **settings)
+    methods_of(study, METHODS)  # refuses settings that the method does not take
+    if len(set(ranks.gather(f"{study.n_trees} {data} {task} {study.seed} {study.tree}", str))) > 1:
         raise ValueError("the ranks passed different settings or seeds")
     threads = ranks.fair_threads()
     worker = Worker(ranks, threads if n_jobs in (None, -1) else count_threads(n_jobs))
-    schema = _agreed_schema(ranks, X, y, task)
+    schema = _agreed_schema(ranks, X, y, study.task)
     values, targets = encode(schema, X), schema.task.encode(y)
-    rows = _in_memory(schema, values, targets)
-    training = Training(worker, schema, rules, n_estimators, ranks.size, seed)
+    rows = Selection(BlockSource(schema, targets, [0], lambda _: values), np.arange(len(values)))
+    grower = ForestGrower(worker, study, schema, study.n_trees, ranks.size)
     if data == "shared":
         require_same(ranks, 'for rows of its own, use data="joint"', values, targets)
-        return training.on_shared(rows)
+        return grower.on_shared(rows)
     if data == "partitioned":
-        if n_estimators < ranks.size:
+        if study.n_trees < ranks.size:
             raise ValueError("with fewer trees than ranks, some ranks' rows would go unused")
-        return training.on_partitioned(lambda site: rows)
-    sizes = ranks.gather(len(values), int)
-    stride = sample_stride(schema, sum(sizes))
-    own = values[-sum(sizes[: ranks.rank]) % stride :: stride].astype(np.float64)
-    sample = np.concatenate(ranks.gather_arrays(own)).reshape(-1, values.shape[1])
-    bins = choose_bins(worker, _in_memory(schema, sample, np.empty(0)), together=True)
-    return training.on_joint(rows, bins)
+        return grower.on_partitioned(lambda site: rows)
+    return grower.on_joint(RankRows(worker, rows, study.seed, site=str(ranks.rank)))

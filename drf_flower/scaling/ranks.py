@@ -20,6 +20,7 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 def load_mpi() -> Any:
+    """mpi4py's MPI module, whose import starts MPI, or a ValueError that says what to install."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -31,12 +32,12 @@ def load_mpi() -> Any:
 
 
 def share(n_items: int, part: int, n_parts: int) -> range:
-    """One of `n_parts` stretches that differ by one item at most. The first is never smaller."""
+    """Stretch number `part`, when `n_items` are cut into `n_parts` that differ by one at most."""
     return range(-(-n_items * part // n_parts), -(-n_items * (part + 1) // n_parts))
 
 
 class Ranks:
-    """Every rank of the communicator must make the same calls, in the same order."""
+    """Every rank of the communicator `comm` must make the same calls, in the same order."""
 
     def __init__(self, comm: Any) -> None:
         self.comm = comm
@@ -45,10 +46,11 @@ class Ranks:
         self.bytes_sent = 0
 
     def mine(self, n_items: int) -> range:
+        """This rank's stretch of `n_items`."""
         return share(n_items, self.rank, self.size)
 
     def add_up(self, array: Array) -> Array:
-        """Replace a contiguous array by its sum over the ranks."""
+        """Replace a contiguous `array` by its sum over the ranks."""
         cells, step = array.reshape(-1), BYTES_AT_ONCE // array.itemsize
         for first in range(0, len(cells), step):
             self.comm.Allreduce(load_mpi().IN_PLACE, cells[first : first + step])
@@ -56,9 +58,9 @@ class Ranks:
         return array
 
     def gather_arrays(self, array: Array, everywhere: bool = True) -> list[Array]:
-        """Each rank's array, flattened. Unless `everywhere`, only rank 0 gets any."""
-        own, sizes = array.ravel().view(np.uint8), np.empty(self.size, np.int64)
-        self.comm.Allgather(np.array([len(own)], np.int64), sizes)
+        """Each rank's `array`, flattened. Unless `everywhere`, only rank 0 gets any."""
+        data, sizes = array.ravel().view(np.uint8), np.empty(self.size, np.int64)
+        self.comm.Allgather(np.array([len(data)], np.int64), sizes)
         receives = everywhere or self.rank == 0
         parts = [np.empty(size, np.uint8) for size in sizes if receives]
         step, call = BYTES_AT_ONCE // self.size, "Allgatherv" if everywhere else "Gatherv"
@@ -66,14 +68,14 @@ class Ranks:
             counts = (sizes - first).clip(0, step)
             arrived = np.empty(counts.sum() * receives, np.uint8)
             room = (arrived, counts.tolist()) if receives else None
-            getattr(self.comm, call)(own[first : first + step], room)
+            getattr(self.comm, call)(data[first : first + step], room)
             for part, piece in zip(parts, np.split(arrived, counts.cumsum()[:-1]), strict=False):
                 part[first : first + step] = piece
-        self.bytes_sent += len(own)
+        self.bytes_sent += len(data)
         return [part.view(array.dtype) for part in parts]
 
     def gather(self, record: object, record_type: Any, everywhere: bool = True) -> list[Any]:
-        """Each rank's typed record."""
+        """Each rank's `record`, of `record_type`. Unless `everywhere`, only rank 0 gets any."""
         data = safetensors.numpy.save(to_tensors(pack(record)))
         parts, records = self.gather_arrays(np.frombuffer(data, np.uint8), everywhere), []
         while parts:
@@ -82,6 +84,7 @@ class Ranks:
         return records
 
     def from_first(self, record: object, record_type: Any) -> Any:
+        """Rank 0's `record`, of `record_type`, on every rank."""
         return self.gather(None if self.rank else record, record_type | None)[0]
 
     @cached_property
@@ -97,7 +100,7 @@ class Ranks:
 
     @contextmanager
     def host_bytes(self, shape: tuple[int, int]) -> Iterator[Array]:
-        """One array for all ranks of a host, each of which fills a part and calls `complete`."""
+        """One array of this `shape` for a host's ranks. Each fills a part and calls `complete`."""
         host, size = self.host, shape[0] * shape[1]
         if host.size == 1:
             yield np.zeros(shape, np.uint8)
@@ -110,15 +113,15 @@ class Ranks:
             )
         window = load_mpi().Win.Allocate_shared(0 if host.rank else size, comm=host.comm)
         array = np.frombuffer(window.Shared_query(0)[0], np.uint8, size)
-        if host.size < self.size:
-            own = host.mine(size)
-            array[own.start : own.stop] = 0
+        if host.size < self.size:  # `complete` sums over hosts, so unfilled parts must be zero
+            part = host.mine(size)
+            array[part.start : part.stop] = 0
         window.Fence()
         yield array.reshape(shape)
         window.Free()  # not after an error, since it waits for all ranks
 
     def complete(self, array: Array) -> None:
-        """Wait for all parts of an array from `host_bytes`, and fetch those of other hosts."""
+        """Wait for all parts of an `array` from `host_bytes`, and fetch those of other hosts."""
         self.host.comm.Barrier()
         if self.host.size < self.size:
             firsts = Ranks(self.comm.Split(int(self.host.rank > 0)))

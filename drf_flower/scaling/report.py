@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from drf_flower.report import imbalance
 from drf_flower.report.confusion import confusion_map
 from drf_flower.report.figures import Figure, Lines, Table
-from drf_flower.report.results import MethodResult, Results
+from drf_flower.report.results import Results
 from drf_flower.report.wording import METRIC_NAMES, size
-from drf_flower.scaling.record import Record
-from drf_flower.tasks.tally import Tally
+from drf_flower.scaling.worker import RankCosts, cost_of
+from drf_flower.tasks import find_task
 
 Item = TypeVar("Item")
 Figures = list[Figure | Table]
 
-_TRAINING = ("bin", "grow")
-_TITLES = {
+TRAINING_PHASES = ("bin", "grow")
+TITLES = {
     "strong": "Strong scaling",
     "weak": "Weak scaling",
     "laws": "Scaling laws",
@@ -28,54 +28,65 @@ _TITLES = {
 }
 
 
-def results_of(run: Record, tally: Tally, notes: Sequence[str]) -> Results:
-    methods = {"global": MethodResult(tally=tally, trees=run.trees)}
-    if run.local_scores:
-        methods["local (mean)"] = MethodResult(scores=run.local_scores)
-    if len(run.cells) > 1:
-        methods = {}
-    phases = dict.fromkeys(name for rank in run.ranks for name in rank.phases)
-    costs = Table(
-        "Phases",
-        ["Phase", "Seconds", "Peak memory", "Bytes sent"],
-        [[p, run.seconds(p), size(run.peak_memory(p)), size(run.bytes_sent(p))] for p in phases],
-        "Time and memory are the largest of any rank. Bytes are summed over the ranks.",
-    )
-    extra = msgspec.to_builtins(run)
-    return Results(
-        title=f"{_TITLES[run.settings.experiment]}: {run.dataset}",
-        methods=methods,
-        chosen="global" if methods else None,
-        classes=run.classes,
-        figures=[*_laws([run]), *_imbalance([run]), costs],
-        notes=notes,
-        settings=extra.pop("settings") | {"ranks": len(run.ranks)},
-        extra={
-            **{key: run.scores[key] for key in ("accuracy", "rmse", "r2") if key in run.scores},
-            "train_seconds": run.seconds(*_TRAINING),
-            "gather_seconds": run.seconds("gather"),
-            "predict_seconds": run.seconds("predict"),
-            "gathered_bytes": run.bytes_sent("gather"),
-            **extra,
-        },
-    )
+class LawPoint(msgspec.Struct):
+    """One forest of the scaling laws: its `scores`, with so many `trees` and training `rows`."""
+
+    series: str
+    trees: int
+    rows: int
+    scores: dict[str, float]
+
+
+class _SavedRun(msgspec.Struct):
+    """The keys of a run's results.json that a report needs."""
+
+    settings: dict[str, Any]
+    dataset: str
+    ranks: Annotated[list[RankCosts], msgspec.Meta(min_length=1)]
+    resumed_trees: int
+    classes: list[Any]
+    trees: int
+    scores: dict[str, float]
+    local_scores: dict[str, float] = {}
+    confusion: list[tuple[int, int, int]] = []
+    laws: list[LawPoint] = []
+    cells: list[imbalance.Cell] = []
+
+    def __post_init__(self) -> None:
+        if lacking := {"experiment", "task", "trees", "data", "inference"} - self.settings.keys():
+            raise ValueError(f"its settings lack {min(lacking)!r}")
+
+    @property
+    def metric(self) -> str:
+        return find_task(self.settings["task"]).tally_type.headline_metric
+
+
+def phase_table(ranks: Sequence[RankCosts]) -> Table:
+    """What each phase of one run cost its `ranks`."""
+    costs = {name: cost_of(ranks, name) for rank in ranks for name in rank.phases}
+    rows = [
+        [name, cost.seconds, size(cost.peak_memory_bytes), size(cost.bytes_sent)]
+        for name, cost in costs.items()
+    ]
+    caption = "Time and memory are the largest of any rank. Bytes are summed over the ranks."
+    return Table("Phases", ["Phase", "Seconds", "Peak memory", "Bytes sent"], rows, caption)
 
 
 def summary(results: Results) -> str:
-    """The tables, for a terminal."""
+    """The tables of `results`, for a terminal."""
     tables = [figure for figure in results.figures if isinstance(figure, Table)]
     texts = [f"{table.title}\n{table.text()}" for table in tables]
     return "\n\n".join([results.table()] * bool(results.methods) + texts)
 
 
 def report_folder(folder: Path) -> Results:
-    """All runs below a folder. Those that differ only in their seed are averaged."""
+    """All runs below a `folder`. Those that differ only in their seed are averaged."""
     runs, notes = [], []
     for path in sorted(folder.rglob("results.json")):
         try:
             document = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
             if "runs" not in document:  # else an earlier report
-                runs.append(msgspec.convert(document, Record))
+                runs.append(msgspec.convert(document, _SavedRun))
         except ValueError as error:
             notes.append(f"{path} is left out, as it is not a scaling run: {error}")
     if not runs:
@@ -83,11 +94,14 @@ def report_folder(folder: Path) -> Results:
     if any(run.resumed_trees for run in runs):
         notes.append("Resumed runs count for scores, but not for time or memory.")
     figures: Figures = []
-    for series in _grouped(runs, lambda run: _series(run, inference="voting")):
-        title = f"{_TITLES[series[0].settings.experiment]}: {_describe(series[0])}"
-        scaled = series[0].settings.experiment in ("strong", "weak")
-        own = _scaling(series) if scaled else [*_laws(series), *_imbalance(series)]
-        figures += [replace(own[0], title=title), *own[1:]]
+    for series in _grouped(runs, _series):
+        experiment = series[0].settings["experiment"]
+        if experiment in ("strong", "weak"):
+            first, *others = _scaling(series)
+        else:
+            points = [point for run in series for point in run.laws]
+            first, *others = *law_figures(points, series[0].metric), *_imbalance(series)
+        figures += [replace(first, title=f"{TITLES[experiment]}: {_describe(series[0])}"), *others]
     return Results(title="Scaling study", figures=figures, notes=notes, extra={"runs": len(runs)})
 
 
@@ -98,27 +112,40 @@ def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[lis
     return list(groups.values())
 
 
-def _series(run: Record, **ignored: Any) -> Hashable:
-    settings = replace(run.settings, seed=0, mu_data=(), mu_partition=(), **ignored)
+def _series(run: _SavedRun) -> Hashable:
+    """Runs with the same key share their tables and plots."""
+    varied = ("seed", "ranks", "inference", "mu_data", "mu_partition")
+    fixed = {key: value for key, value in run.settings.items() if key not in varied}
     # Partitioned forests differ with the rank count, which only strong and weak runs show.
-    hidden = settings.experiment == "laws" and settings.data == "partitioned" and not settings.sites
-    return msgspec.json.encode(settings), run.dataset, hidden and len(run.ranks)
+    hidden = (fixed["experiment"], fixed["data"]) == (
+        "laws",
+        "partitioned",
+    ) and "sites" not in fixed
+    return msgspec.json.encode(fixed, order="sorted"), run.dataset, hidden and len(run.ranks)
 
 
-def _describe(run: Record) -> str:
+def _describe(run: _SavedRun) -> str:
     settings = run.settings
-    trees = f"{settings.trees:,} trees{' a rank' * (settings.experiment == 'weak')}"
-    given = msgspec.to_builtins(settings.growth) | {"sites": settings.sites}
+    trees = f"{settings['trees']:,} trees{' a rank' * (settings['experiment'] == 'weak')}"
+    given = settings.get("growth", {}) | {"sites": settings.get("sites")}
     others = [f"{key} {value}" for key, value in given.items() if value is not None]
-    return ", ".join([run.dataset, trees, f"{settings.data} data", *others])
+    return ", ".join([run.dataset, trees, f"{settings['data']} data", *others])
 
 
-def _score_key(run: Record) -> str:
-    return "accuracy" if run.classes else "rmse"
+def _inference_costs(runs: Sequence[_SavedRun]) -> list[Any]:
+    """The mode of `runs`, their mean seconds to gather and predict, and MiB sent and held."""
+    gather, predict = ([cost_of(run.ranks, name) for run in runs] for name in ("gather", "predict"))
+    return [
+        runs[0].settings["inference"],
+        fmean(cost.seconds for cost in gather),
+        fmean(cost.seconds for cost in predict),
+        sum(cost.bytes_sent for cost in (*gather, *predict)) / len(runs) / 2**20,
+        fmean(cost.peak_memory_bytes for cost in predict) / 2**20,
+    ]
 
 
-def _scaling(series: Sequence[Record]) -> Figures:
-    weak, key = series[0].settings.experiment == "weak", _score_key(series[0])
+def _scaling(series: Sequence[_SavedRun]) -> Figures:
+    weak, key = series[0].settings["experiment"] == "weak", series[0].metric
     name, gain = METRIC_NAMES[key], "Efficiency" if weak else "Speed-up"
     by_ranks = _grouped(sorted(series, key=lambda run: len(run.ranks)), lambda run: len(run.ranks))
     rows, inference_rows, base = [], [], None
@@ -126,19 +153,15 @@ def _scaling(series: Sequence[Record]) -> Figures:
         ranks, timed = len(runs[0].ranks), [run for run in runs if not run.resumed_trees]
         times: list[float | None] = [None] * 3
         if timed:
-            seconds = fmean(run.seconds(*_TRAINING) for run in timed)
+            seconds = fmean(cost_of(run.ranks, *TRAINING_PHASES).seconds for run in timed)
             base = base or (seconds, ranks)
             speed_up = base[0] / seconds * (ranks / base[1] if weak else 1)
             times = [seconds, speed_up, speed_up * base[1] / ranks]
         scores = fmean(r.scores[key] for r in runs), fmean(r.local_scores[key] for r in runs)
         shown = (timed or runs)[0]
         rows.append([ranks, shown.ranks[0].threads, shown.trees, len(runs), *times, *scores])
-        for same in _grouped(timed, lambda run: run.settings.inference):
-            costs = [fmean(run.seconds(phase) for run in same) for phase in ("gather", "predict")]
-            sent = fmean(run.bytes_sent("gather") + run.bytes_sent("predict") for run in same)
-            memory = fmean(run.peak_memory("predict") for run in same)
-            mode = same[0].settings.inference
-            inference_rows.append([ranks, mode, *costs, sent / 2**20, memory / 2**20])
+        by_mode = _grouped(timed, lambda run: run.settings["inference"])
+        inference_rows += [[ranks, *_inference_costs(same)] for same in by_mode]
     columns = ["Ranks", "Threads", "Trees", "Runs", "Training s", "Speed-up", "Efficiency"]
     caption = "Training includes binning. Gains are over the timed run with the fewest ranks."
     table = Table("", [*columns, f"{name}, global", f"{name}, local"], rows, caption)
@@ -163,38 +186,39 @@ def _scaling(series: Sequence[Record]) -> Figures:
     for title, column in (("Time to predict", "Predict s"), ("Memory", "Peak MiB a rank")):
         figures += plot(title, column, {mode: points(inference, column, mode) for mode in modes})
     last = by_ranks[-1][0]
-    if last.classes:
+    if last.confusion:
         title = f"Confusion matrix on {len(last.ranks)} ranks"
         figures.append(confusion_map(title, last.confusion, last.classes))
     return figures
 
 
-def _laws(series: Sequence[Record]) -> Figures:
-    key, lines, rows = _score_key(series[0]), dict[str, list[tuple[float, float]]](), []
-    for same in _grouped((p for run in series for p in run.laws), lambda p: (p.series, p.trees)):
-        point, score = same[0], fmean(point.scores[key] for point in same)
+def law_figures(points: Sequence[LawPoint], metric: str) -> Figures:
+    """A table and a plot of one `metric` of the `points`. Those of equal forests are averaged."""
+    lines, rows = dict[str, list[tuple[float, float]]](), []
+    for same in _grouped(points, lambda point: (point.series, point.trees)):
+        point, score = same[0], fmean(point.scores[metric] for point in same)
         lines.setdefault(point.series, []).append((point.trees, score))
         rows.append([point.series, point.trees, point.rows, score])
     if not rows:
         return []
-    name = METRIC_NAMES[key]
+    name = METRIC_NAMES[metric]
     return [
         Table("Scaling laws", ["Trained on", "Trees", "Training rows", name], rows),
         Lines(f"{name} against trees and rows", "Trees", name, lines, log_x=True),
     ]
 
 
-def _imbalance(series: Sequence[Record]) -> Figures:
+def _imbalance(series: Sequence[_SavedRun]) -> Figures:
     def mean(scores: list[dict[str, float]]) -> dict[str, float]:
-        return {key: fmean(own[key] for own in scores if key in own) for key in scores[0]}
+        return {key: fmean(each[key] for each in scores if key in each) for key in scores[0]}
 
-    found = (cell for run in series for cell in run.cells)
+    all_cells = (cell for run in series for cell in run.cells)
     cells = [
         replace(
             same[0],
             global_metrics=mean([cell.global_metrics for cell in same]),
             local_metrics=mean([cell.local_metrics for cell in same]),
         )
-        for same in _grouped(found, lambda cell: (cell.mu_data, cell.mu_partition))
+        for same in _grouped(all_cells, lambda cell: (cell.mu_data, cell.mu_partition))
     ]
     return imbalance.figures(cells, series[0].classes) if cells else []

@@ -17,13 +17,15 @@ from drf_flower.table.columns import Column, sorted_categories
 from drf_flower.table.encoding import describe_columns, encode
 from drf_flower.table.files import read_blocks
 from drf_flower.table.reading import Reading
-from drf_flower.tasks import find_task
+from drf_flower.tasks.task import Task
 from drf_flower.threads import in_threads
 
-_BLOCK_CELLS = 2**23
+_BLOCK_CELLS = 2**23  # loaded at once: 64 MiB as float64
 
 
 class Source(Protocol):
+    """A table that gives the encoded `columns`, or the targets, of any ascending `rows`."""
+
     @property
     def schema(self) -> Schema: ...
     def features(self, rows: Array, columns: range) -> Array: ...
@@ -37,17 +39,21 @@ class Selection(NamedTuple):
     numbers: Array  # ascending
 
     def part(self, places: range) -> "Selection":
+        """The rows at these `places` among this selection's."""
         return Selection(self.source, self.numbers[places.start : places.stop : places.step])
 
     def targets(self) -> Array:
+        """The encoded targets."""
         return self.source.targets(self.numbers)
 
     def blocks(self, scale: int = 1) -> Iterator["Selection"]:
+        """Consecutive parts whose features, or votes, take `scale` times a block's memory."""
         schema = self.source.schema
         step = max(256, scale * _BLOCK_CELLS // max(len(schema.columns), 4 * schema.width))
         return (self.part(range(at, at + step)) for at in range(0, len(self.numbers), step))
 
     def load(self, worker: Worker, columns: range | None = None) -> Array:
+        """The encoded `columns`, by default all, loaded on the threads of `worker`."""
         wanted = range(len(self.source.schema.columns)) if columns is None else columns
 
         def work(start: int, stop: int) -> Array:
@@ -59,8 +65,15 @@ class Selection(NamedTuple):
             return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-class Stored:
-    """Encoded rows in blocks. A block is mapped only while it is read, so its pages do not stay."""
+class BlockSource:
+    """Encoded rows in blocks. A block is mapped only while it is read, so its pages do not stay.
+
+    Args:
+        schema: That of the rows.
+        targets: Those of all rows.
+        starts: The number of each block's first row.
+        block: Gives a block's encoded features, by its index.
+    """
 
     def __init__(
         self, schema: Schema, targets: Array, starts: list[int], block: Callable[[int], Array]
@@ -74,19 +87,19 @@ class Stored:
     def features(self, rows: Array, columns: range) -> Array:
         by_block = np.split(rows, rows.searchsorted(self._starts[1:]))
         parts = [
-            self._block(at)[own - self._starts[at], columns.start : columns.stop]
-            for at, own in enumerate(by_block)
-            if len(own)
+            self._block(at)[numbers - self._starts[at], columns.start : columns.stop]
+            for at, numbers in enumerate(by_block)
+            if len(numbers)
         ]
         return np.concatenate(parts) if parts else np.empty((0, len(columns)), np.float32)
 
 
-def _with_targets(schema: Schema, y: Array, task: str) -> tuple[Schema, Array]:
-    target = find_task(task).of(y)
+def _with_targets(schema: Schema, y: Array, task: type[Task]) -> tuple[Schema, Array]:
+    target = task.of(y)
     return Schema.of(schema, target), target.encode(y)
 
 
-def _open_matrix(path: Path, reading: Reading, task: str) -> Stored:
+def _open_matrix(path: Path, reading: Reading, task: type[Task]) -> BlockSource:
     """A .npy matrix, one of whose columns is the target."""
     try:
         matrix = np.lib.format.open_memmap(path, "r")
@@ -115,25 +128,26 @@ def _open_matrix(path: Path, reading: Reading, task: str) -> Stored:
 
     starts = list(range(0, n_rows, step))
     y = np.concatenate([window(start)[:, target].copy() for start in starts])
-    if task == "classification" and (np.abs(y) < 2**53).all() and not (y % 1).any():
+    # A matrix of floats holds labels as floats too. Name whole ones as a CSV file would.
+    if task.statistic == "counts" and (np.abs(y) < 2**53).all() and not (y % 1).any():
         y = y.astype(np.int64)
-    return Stored(*_with_targets(schema, y, task), starts, block)
+    return BlockSource(*_with_targets(schema, y, task), starts, block)
 
 
 def _convert(
-    path: Path, reading: Reading, task: str, folder: Path
+    path: Path, reading: Reading, task: type[Task], folder: Path
 ) -> tuple[Schema, list[int], list[str]]:
     """Write a file's rows as encoded blocks. Returns their schema, their starts and notes."""
-    found: dict[str, set[str]] = {}
+    categories: dict[str, set[str]] = {}
     for table in read_blocks(path, reading):
         columns = describe_columns(table.X)
         for column in columns:
             if column.kind == "category":
-                found.setdefault(column.name, set()).update(column.categories)
-        if not found:
+                categories.setdefault(column.name, set()).update(column.categories)
+        if not categories:
             break
     schema = Schema(
-        tuple(replace(c, categories=sorted_categories(found.get(c.name, ()))) for c in columns)
+        tuple(replace(c, categories=sorted_categories(categories.get(c.name, ()))) for c in columns)
     )
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700, parents=True)
@@ -152,9 +166,17 @@ def _convert(
 
 @contextmanager
 def open_file(
-    worker: Worker, path: Path, reading: Reading, task: str, scratch: Path
-) -> Iterator[tuple[Stored, list[str]]]:
-    """The file's rows, and notes on them. Only rank 0 parses CSV or Parquet, into `scratch`."""
+    worker: Worker, path: Path, reading: Reading, task: type[Task], scratch: Path
+) -> Iterator[tuple[BlockSource, list[str]]]:
+    """A file's rows, and notes on them. Every rank must call this.
+
+    Args:
+        worker: This rank.
+        path: A .npy matrix, or a CSV or Parquet file, which only rank 0 parses.
+        reading: How it is read.
+        task: What its target is.
+        scratch: A folder for the parsed rows, which is removed afterwards.
+    """
     ranks = worker.ranks
 
     def block(name: int | str) -> Array:
@@ -165,9 +187,11 @@ def open_file(
             if path.suffix.lower() == ".npy":
                 stored, notes = _open_matrix(path, reading, task), []
             else:
-                found = None if ranks.rank else _convert(path, reading, task, scratch)
-                schema, starts, notes = ranks.from_first(found, tuple[Schema, list[int], list[str]])
-                stored = Stored(schema, block("targets"), starts, block)
+                converted = None if ranks.rank else _convert(path, reading, task, scratch)
+                schema, starts, notes = ranks.from_first(
+                    converted, tuple[Schema, list[int], list[str]]
+                )
+                stored = BlockSource(schema, block("targets"), starts, block)
         yield stored, notes
         ranks.comm.Barrier()
     finally:

@@ -1,7 +1,7 @@
 """`joint`: all trees grow together, one level a round, from histograms summed over the sites."""
 
 from drf_flower.federation.method import Method
-from drf_flower.methods.joint import coordinator, site
+from drf_flower.methods.joint import binning, coordinator, site
 from drf_flower.methods.joint.messages import CountValues, Histograms
 from drf_flower.study import Study
 
@@ -18,7 +18,7 @@ METHOD = Method(
     "can rebuild the pooled rows to bin precision.",
     train=coordinator.train,
     rounds=coordinator.rounds,
-    answers={CountValues: site.count_values, Histograms: site.answer_histograms},
+    answers={CountValues: binning.count_values, Histograms: site.answer_histograms},
     progress_type=site.Frontier,
     check=_check,
 )

@@ -9,9 +9,10 @@ import numpy as np
 from drf_flower.checks import require, within
 from drf_flower.compiled import Array
 from drf_flower.federation.fixed_point import MOST_ROUND_BYTES, Scale, count_type, scale_between
-from drf_flower.federation.run import Conversation, Run
+from drf_flower.federation.run import Conversation
 from drf_flower.forest.binning import Bins, empty_bins, place_edges
 from drf_flower.forest.sparse import starts_of, stretches
+from drf_flower.methods.joint.carrier import JointRows, SummingRun
 from drf_flower.methods.joint.messages import CountValues
 
 ROUNDS = 4
@@ -40,26 +41,34 @@ def _parts(request: CountValues) -> tuple[Array, Array, Array]:
     return np.repeat(request.columns, sizes), firsts, firsts + ((np.uint64(1) << shifts) - 1)
 
 
-def count(request: CountValues, values: Array, targets: Array, training: Array) -> list[Array]:
-    """A site's rows in each part."""
+def count_values(rows: JointRows, request: CountValues) -> list[Array]:
+    """How many of the training `rows` lie in each part of the cells in the `request`."""
+    n_features = len(rows.schema.columns)
     sizes = {len(request.columns), len(request.lows), len(request.shifts), len(request.bits)}
-    valid = len(sizes) == 1 and within(request.columns, 0, values.shape[1])
+    valid = len(sizes) == 1 and within(request.columns, 0, n_features)
     valid = valid and within(request.bits, 1, _MOST_BITS) and within(request.shifts, 1, 64)
     require(
         valid and (1 << request.bits).sum() <= MOST_ROUND_BYTES // 32, "the cells are malformed"
     )
     columns, firsts, lasts = _parts(request)
     counts = np.zeros(len(columns), count_type(request.total_rows))
-    starts = np.searchsorted(columns, np.arange(values.shape[1] + 2))
-    for column in np.flatnonzero(np.diff(starts)):
-        own = (targets if column == values.shape[1] else values[:, column])[training]
-        keys, parts = _keys(own[~np.isnan(own)]), slice(starts[column], starts[column + 1])
-        keys.sort()
-        counts[parts] = keys.searchsorted(lasts[parts], "right") - keys.searchsorted(firsts[parts])
+    starts = np.searchsorted(columns, np.arange(n_features + 2))
+    training, done = rows.training_rows, 0
+    for values in rows.blocks():
+        block = slice(done, done := done + len(values))
+        for column in np.flatnonzero(np.diff(starts)):
+            cells = rows.targets[block] if column == n_features else values[:, column]
+            cells, parts = cells[training[block]], slice(starts[column], starts[column + 1])
+            keys = _keys(cells[~np.isnan(cells)])
+            keys.sort()
+            inside = keys.searchsorted(lasts[parts], "right") - keys.searchsorted(firsts[parts])
+            counts[parts] += inside.astype(counts.dtype)
     return [counts]
 
 
-def _occupied_cells(run: Run, wanted: Array) -> Conversation[tuple[Array, Array, Array, Array]]:
+def _occupied_cells(
+    run: SummingRun, wanted: Array
+) -> Conversation[tuple[Array, Array, Array, Array]]:
     """The column, first key, last key and pooled count of each cell, in order."""
     total = run.total_rows
     budget = int(np.clip(min(_CELLS // len(wanted), 8 * total), 256, 2**_MOST_BITS))
@@ -89,7 +98,7 @@ def _occupied_cells(run: Run, wanted: Array) -> Conversation[tuple[Array, Array,
     return columns, firsts, lasts, counts
 
 
-def agree_bins(run: Run) -> Conversation[tuple[Bins, Scale]]:
+def agree_bins(run: SummingRun) -> Conversation[tuple[Bins, Scale]]:
     """Bins for all features, and for regression the scale of the target."""
     schema, bins = run.schema, empty_bins(run.schema)
     counted = [column.kind != "category" for column in schema.columns] + [

@@ -17,6 +17,7 @@ from drf_flower.forest.splitter import LANE_SIZE, new_search
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.methods.joint import binning
+from drf_flower.methods.joint.carrier import SummingRun
 from drf_flower.methods.joint.messages import Advance, Candidates, Histograms, NewTrees
 from drf_flower.methods.joint.site import arrays_of, by_width, layout_of
 from drf_flower.methods.joint.splitter import (
@@ -46,6 +47,11 @@ def rounds(study: Study) -> int:
     return binning.ROUNDS + (study.tree.max_depth or DEFAULT_DEPTH) + _SPARE_ROUNDS
 
 
+def tree_settings(given: TreeSettings) -> TreeSettings:
+    """The `given` settings with a depth, since each level takes a round."""
+    return replace(given, max_depth=given.max_depth or DEFAULT_DEPTH)
+
+
 def _sample_share(growth: TreeSettings, total_rows: int) -> float:
     """The share of distinct rows that a bootstrap sample of this size would hold."""
     size = growth.max_samples or 1.0
@@ -66,7 +72,7 @@ class JointGrower:
         seed: int,
         leaf_floor: int = 1,
     ) -> None:
-        growth = replace(growth, max_depth=growth.max_depth or DEFAULT_DEPTH)
+        growth = tree_settings(growth)
         self.settings = growth.with_floor(leaf_floor, total_rows)
         self._schema, self._bins, self._scale, self._seed = schema, bins, scale, seed
         self._total_rows, self._share = total_rows, _sample_share(growth, total_rows)
@@ -157,12 +163,18 @@ class JointGrower:
         )
 
 
+def prepare(run: SummingRun) -> Conversation[JointGrower]:
+    """Agree the bins of `run`, and return the grower of its trees."""
+    bins, scale = yield from binning.agree_bins(run)
+    study = run.study
+    return JointGrower(
+        run.schema, bins, scale, study.tree, run.total_rows, study.seed, run.leaf_floor
+    )
+
+
 def train(run: Run) -> Conversation[dict[str, Forest]]:
     study, schema = run.study, run.schema
-    bins, scale = yield from binning.agree_bins(run)
-    grower = JointGrower(
-        schema, bins, scale, study.tree, run.total_rows, study.seed, run.leaf_floor
-    )
+    grower = yield from prepare(run)
     record = Federation("joint")
     try:
         yield from grower.grow(range(study.n_trees), run.total)

@@ -15,12 +15,11 @@ from drf_flower.federation.fixed_point import (
     in_steps,
 )
 from drf_flower.federation.protocol import Refused
-from drf_flower.federation.site_rows import SiteRows
 from drf_flower.forest.binning import EDGES_PER_LANE, Bins, empty_bins
 from drf_flower.forest.grower import partition
 from drf_flower.forest.splitter import LANE_SIZE, MISSING
-from drf_flower.methods.joint import binning
-from drf_flower.methods.joint.messages import Advance, Candidates, CountValues, Histograms, NewTrees
+from drf_flower.methods.joint.carrier import JointRows
+from drf_flower.methods.joint.messages import Advance, Candidates, Histograms, NewTrees
 from drf_flower.packet import Ints
 from drf_flower.schema import Schema
 
@@ -72,14 +71,17 @@ class Frontier(msgspec.Struct):
     sizes: Ints
 
     @classmethod
-    def started(cls, new_trees: NewTrees, usable: Array, seed: int) -> Self:
+    def started(cls, new_trees: NewTrees, usable: Array, first_row: int, seed: int) -> Self:
         """Each row joins each tree by its own draw, so counts are of distinct rows."""
         require(
             new_trees.n_trees * len(usable) < _MOST_STARTED, "too many trees are started at once"
         )
         rows = np.empty(new_trees.n_trees * len(usable) + 1, np.int32)
         sizes = np.empty(new_trees.n_trees, np.int32)
-        n_drawn = _draw_rows(usable, new_trees.first_tree, new_trees.share, seed, rows, sizes)
+        # A draw follows the row's place in its site, however many processes share the site.
+        places = usable + first_row
+        n_drawn = _draw_rows(places, new_trees.first_tree, new_trees.share, seed, rows, sizes)
+        rows[:n_drawn] -= first_row
         return cls(new_trees, rows[:n_drawn], sizes)
 
     def advance(self, step: Advance, codes: Array) -> None:
@@ -235,16 +237,11 @@ def sum_histograms(
     return vectors
 
 
-def count_values(rows: SiteRows, request: CountValues) -> list[Array]:
-    """How many of the training `rows` lie in each cell of the `request`."""
-    return binning.count(request, rows.values, rows.targets, rows.training_rows)
-
-
-def answer_histograms(rows: SiteRows, request: Histograms) -> list[Array]:
+def answer_histograms(rows: JointRows, request: Histograms) -> list[Array]:
     """The histograms of the training `rows` that the `request` asks for."""
     if request.new_trees:
         training, seed = np.flatnonzero(rows.training_rows), rows.secret_seed("joint")
-        rows.progress = Frontier.started(request.new_trees, training, seed)
+        rows.progress = Frontier.started(request.new_trees, training, rows.first_row, seed)
     if (frontier := rows.progress) is None:
         raise Refused("it has no trees to continue")
     codes = rows.binned(_bins_of(frontier.new_trees, rows.schema))
