@@ -9,7 +9,7 @@ from mpi_runtime import needs_mpi
 
 from drf_flower import federate, load
 from drf_flower.report.results import Results
-from drf_flower.scaling import sources, training
+from drf_flower.scaling import fit_forest, sources, training
 from drf_flower.scaling.checkpoints import StoredTrees
 from drf_flower.scaling.commands import run_command
 from drf_flower.scaling.ranks import load_mpi, share
@@ -167,6 +167,20 @@ def test_a_resumed_run_gives_the_same_model(tmp_path, monkeypatch, data):
     assert run(line, tmp_path / "a")["resumed_trees"] == 2
     run(line, tmp_path / "b")
     assert (tmp_path / "a/model.drf").read_bytes() == (tmp_path / "b/model.drf").read_bytes()
+
+
+def test_fit_forest_frees_the_communicators_that_it_makes():
+    mpi, made = load_mpi(), []
+
+    class Watched(mpi.Intracomm):
+        def Split_type(self, split_type):
+            made.append(super().Split_type(split_type))
+            return made[-1]
+
+    X, y = Synthetic(20, 3).rows(range(60))
+    forest = fit_forest(Watched(mpi.COMM_SELF), X, y, 2)
+    assert forest.gather().predict(X).tolist() == forest.predict(X).tolist()
+    assert made == [mpi.COMM_NULL]
 
 
 def test_a_checkpoint_of_other_settings_data_or_version_is_refused(tmp_path, monkeypatch):

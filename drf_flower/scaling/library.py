@@ -1,6 +1,7 @@
 """Training from a script's own arrays, on its own communicator."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -39,6 +40,26 @@ def _agreed_schema(ranks: Ranks, X: Any, y: Any, task: type[Task]) -> Schema:
     if faults:
         raise ValueError("rank {}: {}".format(*next(iter(faults.items()))))
     return schema
+
+
+def _fit(ranks: Ranks, X: Any, y: Any, study: Study, data: DataMode) -> DistributedForest:
+    terms = f"{study.n_trees} {data} {study.task.name} {study.seed} {study.tree}"
+    if len(set(ranks.gather(terms, str))) > 1:
+        raise ValueError("the ranks passed different settings or seeds")
+    threads = ranks.fair_threads()
+    worker = Worker(ranks, threads if study.n_jobs in (None, -1) else count_threads(study.n_jobs))
+    schema = _agreed_schema(ranks, X, y, study.task)
+    values, targets = encode(schema, X), schema.task.encode(y)
+    rows = Selection(BlockSource(schema, targets, [0], lambda _: values), np.arange(len(values)))
+    grower = ForestGrower(worker, study, schema, study.n_trees, ranks.size)
+    if data == "shared":
+        require_same(ranks, 'for rows of its own, use data="joint"', values, targets)
+        return grower.on_shared(rows)
+    if data == "partitioned":
+        if study.n_trees < ranks.size:
+            raise ValueError("with fewer trees than ranks, some ranks' rows would go unused")
+        return grower.on_partitioned(lambda site: rows)
+    return grower.on_joint(RankRows(worker, rows, study.seed, site=str(ranks.rank)))
 
 
 def fit_forest(
@@ -87,21 +108,7 @@ def fit_forest(
     if data not in get_args(DataMode):
         raise ValueError(f"data must be one of {get_args(DataMode)}, not {data!r}")
     check_count("random_state", random_state, 0, 2**63 - 1)  # None would differ by rank
-    ranks, study = Ranks(comm), Study.of(METHOD_OF[data], **settings)
+    study = Study.of(METHOD_OF[data], **settings)
     methods_of(study, METHODS)  # refuses settings that the method does not take
-    if len(set(ranks.gather(f"{study.n_trees} {data} {task} {study.seed} {study.tree}", str))) > 1:
-        raise ValueError("the ranks passed different settings or seeds")
-    threads = ranks.fair_threads()
-    worker = Worker(ranks, threads if n_jobs in (None, -1) else count_threads(n_jobs))
-    schema = _agreed_schema(ranks, X, y, study.task)
-    values, targets = encode(schema, X), schema.task.encode(y)
-    rows = Selection(BlockSource(schema, targets, [0], lambda _: values), np.arange(len(values)))
-    grower = ForestGrower(worker, study, schema, study.n_trees, ranks.size)
-    if data == "shared":
-        require_same(ranks, 'for rows of its own, use data="joint"', values, targets)
-        return grower.on_shared(rows)
-    if data == "partitioned":
-        if study.n_trees < ranks.size:
-            raise ValueError("with fewer trees than ranks, some ranks' rows would go unused")
-        return grower.on_partitioned(lambda site: rows)
-    return grower.on_joint(RankRows(worker, rows, study.seed, site=str(ranks.rank)))
+    with closing(Ranks(comm)) as ranks:
+        return _fit(ranks, X, y, study, data)

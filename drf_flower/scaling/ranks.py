@@ -92,6 +92,11 @@ class Ranks:
         """The ranks that share this one's memory."""
         return Ranks(self.comm.Split_type(load_mpi().COMM_TYPE_SHARED))
 
+    def close(self) -> None:
+        """Free the communicator of `host`, if one was made. MPI has only a few thousand."""
+        if host := vars(self).pop("host", None):
+            host.comm.Free()
+
     def fair_threads(self) -> int:
         """This rank's cores, divided among the ranks that may also run on them."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
