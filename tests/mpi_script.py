@@ -49,6 +49,14 @@ def check_shared_equals_the_estimator():
     np.testing.assert_equal(forest.gather().predict_proba(X), alone.predict_proba(X))
 
 
+def check_sampled_bins_do_not_depend_on_the_ranks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("drf_flower.scaling.binning._LEAST_SAMPLE", 100)
+        patch.setattr("drf_flower.scaling.binning._SAMPLE_CELLS", 100)
+        together, alone = (fit_forest(each, X, y, 3) for each in (comm, MPI.COMM_SELF))
+    np.testing.assert_equal(together.predict_proba(X), alone.predict_proba(X))
+
+
 def check_joint_equals_federate_with_one_class_a_rank():
     frame = pd.DataFrame(X).add_prefix("f").assign(kind=np.array(list("abc"))[y])
     for task, targets in (

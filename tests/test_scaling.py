@@ -183,6 +183,15 @@ def test_fit_forest_frees_the_communicators_that_it_makes():
     assert made == [mpi.COMM_NULL]
 
 
+@pytest.mark.parametrize("data", ["shared", "partitioned", "joint"])
+def test_the_bins_see_rows_that_alternate(monkeypatch, data):
+    monkeypatch.setattr("drf_flower.scaling.binning._LEAST_SAMPLE", 100)
+    monkeypatch.setattr("drf_flower.scaling.binning._SAMPLE_CELLS", 100)
+    sensor = np.arange(400) % 2
+    forest = fit_forest(load_mpi().COMM_SELF, sensor[:, None], sensor, 3, data=data)
+    assert forest.predict([[0], [1]]).tolist() == [0, 1]
+
+
 def test_a_checkpoint_of_other_settings_data_or_version_is_refused(tmp_path, monkeypatch):
     matrix = np.random.default_rng(0).integers(3, size=(200, 5))
     np.save(tmp_path / "t.npy", matrix)

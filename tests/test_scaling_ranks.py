@@ -44,7 +44,7 @@ def test_ranks_threads_and_inference_change_nothing(tmp_path, options, counts):
 
 def test_the_library_on_three_ranks():
     done = run(python(3, "-m", "mpi4py", Path(__file__).with_name("mpi_script.py")))
-    assert "6 checks passed" in done.stdout, done.stderr
+    assert "7 checks passed" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("data", ["shared", "partitioned"])

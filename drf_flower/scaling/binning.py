@@ -11,16 +11,25 @@ from drf_flower.forest.binning import Bins, bin_rows, empty_bins, find_bins
 from drf_flower.forest.growth import BinnedRows
 from drf_flower.scaling.sources import Selection
 from drf_flower.scaling.worker import Worker
-from drf_flower.schema import Schema
+from drf_flower.seeds import derive_seed
 
 _LEAST_SAMPLE = 2**15  # rows: over a hundred to a bin
 _SAMPLE_CELLS = 2**24  # a narrow table can afford more rows than that
 _CELLS_AT_ONCE = 2**23  # of the sample: 64 MiB as float64
 
 
-def sample_stride(schema: Schema, n_rows: int) -> int:
-    """Bins are found on every so many rows."""
-    return max(1, n_rows // max(_LEAST_SAMPLE, _SAMPLE_CELLS // len(schema.columns)))
+def _sample(rows: Selection) -> Selection:
+    """The rows that decide the bins: all of a small table, and a random part of a large one.
+
+    Evenly spaced rows would miss a pattern that repeats. Every rank draws the same sample.
+    """
+    n_rows, n_columns = len(rows.numbers), len(rows.source.schema.columns)
+    thinning = n_rows // max(_LEAST_SAMPLE, _SAMPLE_CELLS // n_columns)
+    if thinning < 2:
+        return rows
+    generator = np.random.default_rng(derive_seed("bin sample"))
+    drawn = generator.choice(rows.numbers, n_rows // thinning, replace=False)
+    return Selection(rows.source, np.sort(drawn))
 
 
 def choose_bins(worker: Worker, rows: Selection, together: bool) -> Bins:
@@ -28,8 +37,7 @@ def choose_bins(worker: Worker, rows: Selection, together: bool) -> Bins:
 
     If `together`, all ranks pass the same rows, and each `worker` takes its share of the columns.
     """
-    schema, n_rows = rows.source.schema, len(rows.numbers)
-    sample = rows.part(range(0, n_rows, sample_stride(schema, n_rows)))
+    schema, sample = rows.source.schema, _sample(rows)
     mine = worker.ranks.mine(len(schema.columns)) if together else range(len(schema.columns))
     step, edges = max(worker.threads, _CELLS_AT_ONCE // len(sample.numbers)), [np.empty(0)]
     for first in range(0, len(mine), step):

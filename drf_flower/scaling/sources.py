@@ -39,8 +39,8 @@ class Selection(NamedTuple):
     numbers: Array  # ascending
 
     def part(self, places: range) -> "Selection":
-        """The rows at these `places` among this selection's."""
-        return Selection(self.source, self.numbers[places.start : places.stop : places.step])
+        """The rows at these consecutive `places` among this selection's."""
+        return Selection(self.source, self.numbers[places.start : places.stop])
 
     def targets(self) -> Array:
         """The encoded targets."""
