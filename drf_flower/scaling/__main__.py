@@ -34,7 +34,7 @@ def main() -> None:
     os.environ.setdefault("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1")
     comm = None
     try:
-        if sys.argv[1:2] != ["report"] and not set(HELP_FLAGS) & set(sys.argv):
+        if sys.argv[1:2] not in ([], ["report"]) and not set(HELP_FLAGS) & set(sys.argv):
             comm = load_mpi().COMM_WORLD
             if comm.rank:
                 logging.getLogger("drf_flower").setLevel(logging.ERROR)

@@ -33,7 +33,7 @@ _EXPERIMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "strong": ("Grow --trees trees in all, spread over the ranks.", _ANY_DATA),
     "weak": ("Grow --trees trees on each rank.", _ANY_DATA),
     "laws": (
-        "Accuracy against trees, and against trees and rows, from --trees trees up.",
+        "Score forests that double in trees, and in rows.",
         _ANY_DATA | {"n_estimators": 7, "steps": 5, "scale": "both"},
     ),
     "imbalance": (
@@ -109,7 +109,7 @@ def run_command(arguments: Sequence[str], comm: Any) -> None:
     try:
         with command.make_context(
             "python -m drf_flower.scaling",
-            list(_one_value_a_flag(arguments)),
+            list(_one_value_a_flag(arguments)) or ["--help"],
             help_option_names=list(HELP_FLAGS),
         ) as context:
             command.invoke(context)
