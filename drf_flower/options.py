@@ -5,12 +5,14 @@ defaults: an option that is not given is left out, so each default stands where 
 This module imports nothing heavy, since `--help` needs it.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 DataMode = Literal["shared", "partitioned", "joint"]
 Inference = Literal["voting", "model"]
@@ -23,13 +25,16 @@ class Option(NamedTuple):
     kind: Any  # of one value
     metavar: str
     help: str
-    repeats: bool = False  # a config parts the items with semicolons
+    repeats: bool = False
+    parted_by: str = ";"  # a pattern for what stands between its items in a config
 
     @property
     def keys(self) -> list[str]:
         """The spellings, the usual one first."""
         return self.spellings.split()
 
+
+_WORDS = r"[;,\s]+"
 
 READING = {
     "target": Option("target", str, "COL", "The column to predict."),
@@ -46,7 +51,7 @@ READING = {
 }
 
 TRAINING = {
-    "methods": Option("method methods", str, "NAME", "One of docs/methods.md.", True),
+    "methods": Option("method methods", str, "NAME", "One of docs/methods.md.", True, _WORDS),
     "task": Option("task", str, "NAME", "classification (the default) or regression."),
     "random_state": Option("seed", Seed, "N", "The same seed gives the same result."),
     "n_estimators": Option(
@@ -84,7 +89,7 @@ DIVISION = {
 POLICY = {
     "leaf_floor": Option("leaf-floor", Count, "N", "The fewest rows behind a leaf; by default 5."),
     "keep_columns": Option("keep-column", str, "COL", "Use a column that looks like an id.", True),
-    "allow": Option("allow", str, "METHOD", "Also answer this method: refit or joint.", True),
+    "allow": Option("allow", str, "METHOD", "Also answer this method; see docs/privacy.md.", True),
     "plain_sums": Option("plain-sums", bool, "", "Send sums even if they show this site's rows."),
 }
 
@@ -93,7 +98,7 @@ RUNNING = {
     "out": Option("out", str, "PATH", "Where to write the results."),
     "name": Option("name", str, "NAME", "This site's name in reports; else a pseudonym."),
     "validation": Option("validation", str, "FILE", "Rows at the coordinator to rank trees on."),
-    "timeout": Option("timeout", float, "SECONDS", "For the wait for sites, and for each round."),
+    "timeout": Option("timeout", Seconds, "SECONDS", "For the wait for sites, and for each round."),
 }
 
 # Only `python -m drf_flower.scaling` takes these. Its --data is a mode, and its file is --file.
@@ -116,15 +121,27 @@ SCALING = {
     "no_model": Option("no-model", bool, "", "Write no model.drf, which rank 0 must hold."),
 }
 
-OPTIONS: dict[str, Option] = READING | TRAINING | DIVISION | POLICY | RUNNING | SCALING
+# Those of one site, beside its file and how to read it.
+SITE = ("name", "out", *POLICY, "epsilon", "delta", "schema")
+
+# What only some experiments take. So do `samples` and `features` above.
+EXPERIMENT = {
+    "tuned": Option("tuned", str, "DIR", "exp1's folder, whose best settings are used."),
+    "epsilons": Option("epsilons", float, "X", "An ε to try.", True, _WORDS),
+}
+
+OPTIONS: dict[str, Option] = READING | TRAINING | DIVISION | POLICY | RUNNING | EXPERIMENT | SCALING
 
 
-def checked(option: Option, value: Any) -> Any:
-    """The `value` that was given for `option`, or a ValueError that names the option."""
+def checked(option: Option, value: Any, key: str = "") -> Any:
+    """The `value` that was given for `option`, or a ValueError that names it by this `key`."""
+    kind: Any = list[option.kind] if option.repeats else option.kind  # type: ignore[name-defined]
     try:
-        return msgspec.convert(value, list[option.kind] if option.repeats else option.kind)  # type: ignore[name-defined]
+        # A config's list is cut out of one text, so its numbers arrive as text.
+        return msgspec.convert(value, kind, strict=not option.repeats)
     except msgspec.ValidationError as error:
-        raise ValueError(f"{option.keys[0]} is not valid: {error}") from None
+        cause = "it takes a whole number from 1" if kind is Count else error
+        raise ValueError(f"{key or option.keys[0]} is not valid: {cause}") from None
 
 
 def from_config(config: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -143,8 +160,12 @@ def from_config(config: Mapping[str, Any], names: Collection[str]) -> dict[str, 
         option = OPTIONS[name_of[key]]
         if value == "" or (option.kind is Count and value == 0):
             continue
-        items = [item.strip() for item in str(value).split(";")]
-        given[name_of[key]] = checked(option, items if option.repeats else value)
+        if option.repeats:
+            value = [
+                item.strip() for item in re.split(option.parted_by, str(value)) if item.strip()
+            ]
+        if value != []:
+            given[name_of[key]] = checked(option, value, key)
     return given
 
 

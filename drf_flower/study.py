@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -12,7 +13,7 @@ from drf_flower.checks import check_count
 from drf_flower.forest.model import parse_voting
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_TREES
-from drf_flower.options import READING, take
+from drf_flower.options import DIVISION, READING, take
 from drf_flower.privacy.budget import Privacy
 from drf_flower.privacy.sketch import check_schema
 from drf_flower.schema import Schema
@@ -22,9 +23,30 @@ from drf_flower.tasks.task import Combiner, Task
 from drf_flower.threads import count_threads
 
 DEFAULT_METHOD = "rf_s_dts_wa"
+DEFAULT_TASK = "classification"
 DEFAULT_TREES = 100
 
 OwnSettings = TypeVar("OwnSettings", bound=msgspec.Struct)
+
+
+class Division(msgspec.Struct, frozen=True, kw_only=True):
+    """How one table's rows are made into sites.
+
+    Args:
+        site_column: A column that names each row's site. With it, the rest are unused.
+        partition: How rows are dealt out: one of `evaluation.split.PARTITIONS`.
+        sites: How many sites to deal to.
+        feature: The column of by_feature and sized.
+        alpha: The concentration of dirichlet.
+        mu: The µ of skellam.
+    """
+
+    site_column: str = ""
+    partition: str = "uniform"
+    sites: int = 4
+    feature: str = ""
+    alpha: float = 0.5
+    mu: float = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +63,9 @@ class Study:
         voting: How a merged forest's trees vote.
         method_settings: Settings that only some methods take, which those methods check.
         schema: A public schema, used in place of what the sites describe.
+        files: Where the rows are, if the run itself reads them.
         reading: How files are read.
+        division: How their rows are made into sites. None makes a site of each file.
         privacy: The guarantee that each method is to have.
         validation: (X, y) at the coordinator.
         evaluate: Whether sites keep test rows out of training, and score the model on them.
@@ -58,7 +82,9 @@ class Study:
     voting: str = "soft"
     method_settings: Mapping[str, Any] = field(default_factory=dict)
     schema: Schema | None = None
+    files: tuple[Path, ...] = ()
     reading: Reading = field(default_factory=Reading)
+    division: Division | None = None
     privacy: Privacy | None = None
     validation: tuple[Any, Any] | None = None
     evaluate: bool = False
@@ -71,7 +97,7 @@ class Study:
         cls,
         methods: str | Sequence[str] = DEFAULT_METHOD,
         *,
-        task: str = "classification",
+        task: str = DEFAULT_TASK,
         random_state: Any = None,
         epsilon: float | None = None,
         delta: float | None = None,
@@ -110,6 +136,21 @@ class Study:
             **chosen,
             method_settings=plain,
         )
+
+    @classmethod
+    def from_options(cls, given: Mapping[str, Any], files: Sequence[Path] = ()) -> Self:
+        """A study from a command line or a run config.
+
+        Args:
+            given: Options of options.py, by name. `schema` is a path.
+            files: The rows. One file is divided into sites even if no option says how.
+        """
+        settings = dict(given)
+        if (division := take(settings, DIVISION)) or len(files) == 1:
+            settings["division"] = Division(**division)
+        if "schema" in settings:
+            settings["schema"] = Schema.load(settings["schema"])
+        return cls.of(**settings, files=tuple(files))
 
     def __post_init__(self) -> None:
         count_threads(self.n_jobs)

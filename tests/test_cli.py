@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from drf_flower import RandomForestClassifier, Schema, load
+from drf_flower import RandomForestClassifier, Schema, federate, load
 from drf_flower.cli import main, prediction
 from drf_flower.table import sources
 
@@ -228,6 +228,20 @@ def test_private_training_from_a_drafted_schema(run, files):
     assert model.forest_.schema.reading.missing == {"age": ("0",)}
     assert "ε = 2" in Path("out/report.html").read_text()
     assert not Path(os.environ["DRF_FLOWER_STATE"]).exists()
+
+
+def test_private_chooses_its_own_number_of_trees_as_in_federate(run, files):
+    run("schema", "a.csv", "--target", "ill", "--out", "schema.json")
+    # The size follows from a noisy count of the rows, which so large an ε makes all but exact.
+    options = ("simulate", "a.csv", "--target", "ill", "--epsilon", 500, "--schema", "schema.json")
+    run(*options, "--out", "out")
+    run(*options, "--trees", 100, "--out", "given")
+    training = patients(0)[:84]
+    sites = [(training[at::4].drop(columns="ill"), training[at::4].ill) for at in range(4)]
+    expected = federate(sites, "private", epsilon=500, schema=Schema.load("schema.json"))
+    chosen, given = (results(out)["methods"]["private"]["trees"] for out in ("out", "given"))
+    assert len(expected.forest_.trees) == chosen < given == 100
+    assert "n_estimators" not in results()["settings"]
 
 
 @pytest.mark.parametrize(

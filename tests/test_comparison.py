@@ -10,12 +10,13 @@ from tables import tally
 
 from drf_flower import RandomForestClassifier, load
 from drf_flower.evaluation import comparison
-from drf_flower.evaluation.comparison import best, compare, fit_alone, score, site_forests
+from drf_flower.evaluation.baselines import fit_alone, site_forests
+from drf_flower.evaluation.comparison import best, compare, score
 from drf_flower.evaluation.split import PARTITIONS, Split, pool, sites_by_column
 from drf_flower.local import make_sites, run_locally
 from drf_flower.report.results import Results
 from drf_flower.runner import Trained, run
-from drf_flower.study import Study
+from drf_flower.study import Division, Study
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,9 @@ def wine():
 
 
 def dealt(table, name, n_sites=4, feature="alcohol", task="classification"):
-    return Split.of_partition(table, name, n_sites, task, 0, feature=feature)
+    return Split.of_partition(
+        table, Division(partition=name, sites=n_sites, feature=feature), task, 0
+    )
 
 
 def trained(split, methods):
@@ -116,7 +119,7 @@ def test_baselines_and_gains_come_from_the_sites_own_trees(wine):
     split = dealt(wine, "by_feature")
     forests, plan = trained(split, ["all"])
     own = site_forests(forests["all"])
-    methods = compare(split, forests, plan, Results(title=""), own=own).methods
+    methods = compare(split, forests, plan, Results(title=""), site_forests=own).methods
     each = [score(split, forest, split.all_test).correct for forest in own.values()]
     mean = np.mean(each) / len(split.all_test[1])
     assert methods["mean_site"].summary()["accuracy"] == pytest.approx(mean)

@@ -94,7 +94,7 @@ def test_the_bundle_holds_no_results_and_names_no_package(command, folder):
 
 
 def test_the_commands_import_nothing_heavy():
-    code = "import sys, drf_flower.deployment.commands; print(*sys.modules)"
+    code = "import sys, drf_flower.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"flwr", "numpy", "cryptography", "jinja2"} & set(loaded)
 

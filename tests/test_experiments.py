@@ -15,9 +15,12 @@ from sklearn.datasets import load_diabetes, load_wine
 
 from drf_flower import RandomForestClassifier, federate, load
 from drf_flower.experiments import exp1, exp2, exp3, exp4, node, skellam
+from drf_flower.experiments.dataset import Dataset
 from drf_flower.experiments.nodes import Nodes, server_app
-from drf_flower.experiments.settings import Settings
+from drf_flower.experiments.run_config import resolved, study_of
 from drf_flower.methods.merge.coordinator import POLICIES
+from drf_flower.runner import conclude
+from drf_flower.study import Study
 
 ROOT = Path(__file__).parents[1]
 APPS = ROOT / "simulations"
@@ -34,7 +37,9 @@ def run_config(app, folder, **changes):
 def outcome(experiment, n_nodes, folder, **changes):
     """The experiment's results and model, from the real ClientApp in this process."""
     config = run_config(experiment.__module__.rpartition(".")[2], folder, **changes)
-    return experiment(Settings.of(config), Nodes(LocalGrid(node.app, n_nodes)))
+    study, options = study_of(resolved(config))
+    nodes = Nodes(LocalGrid(node.app, n_nodes))
+    return conclude(study, experiment(study, Dataset(study), nodes, **options))
 
 
 def served(experiment, n_nodes, config):
@@ -73,15 +78,16 @@ def test_flwr_run_exp3(tmp_path):
     assert [methods[name]["trees"] for name in (*POLICIES, "all")] == [100] * 4 + [200]
     assert len({methods[name]["bytes_sent"] for name in (*POLICIES, "all")}) == 1
     assert methods["joint"]["rounds"] > methods["refit"]["rounds"] > methods["all"]["rounds"]
-    X, y = Settings(out="").split(2).all_test
+    X, y = Dataset(Study.of(random_state=0)).split(2).all_test
     assert load(out / "model.drf").score(X, y) == methods[results["chosen"]]["accuracy"]
 
 
 def test_nodes_train_what_federate_does_and_spare_ones_sit_out(wine, tmp_path):
-    settings = Settings.of(run_config("exp3", tmp_path, site_column="cellar", **wine))
-    split, grid = settings.split(5), LocalGrid(node.app, 5)
-    forest = Nodes(grid).train(split.train, ["all"], **settings.training)["all"]
-    expected = federate(split.train, "all", **settings.training).forest_
+    study, _ = study_of(run_config("exp3", tmp_path, site_column="cellar", **wine))
+    assert study.methods == ("refit", "joint")
+    split, grid = Dataset(study).split(5), LocalGrid(node.app, 5)
+    forest = Nodes(grid).train(study, split.train, ["all"])["all"]
+    expected = federate(split.train, "all", n_estimators=5, random_state=0).forest_
     assert np.array_equal(forest.trees.nodes, expected.trees.nodes)
     assert forest.federation.sites == ("east", "north", "south")
     assert not forest.federation.left_out
@@ -116,7 +122,7 @@ def test_bad_run_config_names_its_cause(wine, tmp_path, changes, message):
 
 @pytest.mark.parametrize("voting", ["sv", "wv"])
 def test_a_prefix_scores_as_a_forest_of_that_size(voting):
-    split = Settings(out="").split(1)
+    split = Dataset(Study.of(random_state=0)).split(1)
 
     def fitted(n_trees):
         return RandomForestClassifier(n_trees, voting=voting, random_state=0).fit(*split.all_train)

@@ -4,30 +4,22 @@ import sys
 from collections.abc import Sequence
 
 import typer
-import typer.core
+
+from drf_flower.cli.commands import check, export, predict, schema, simulate
+from drf_flower.cli.deployment_commands import init, site
+from drf_flower.command_line import new_app
 
 
 def build_app() -> typer.Typer:
-    from drf_flower.cli import commands
-    from drf_flower.deployment.commands import init, site
-
-    app = typer.Typer(
-        help="Train one random forest across sites that cannot pool their rows.",
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-    local = (commands.check, commands.simulate, commands.predict, commands.export, commands.schema)
-    for command in (*local, init, site):
+    """The app with every command."""
+    app = new_app("Train one random forest across sites that cannot pool their rows.")
+    for command in (check, simulate, predict, export, schema, init, site):
         app.command()(command)
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """A command reports bad input by raising ValueError or OSError."""
-    # Even for plain help, typer 0.20 would load rich, slowly, and escape brackets for it.
-    typer.core.HAS_RICH = False
+    """Run the command in `arguments`. It reports bad input by raising ValueError or OSError."""
     try:
         build_app()(arguments, prog_name="drf-flower")
     except (ValueError, OSError) as error:

@@ -3,28 +3,32 @@
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from drf_flower.cli.options import reads_files
-from drf_flower.federation.policy import GUARDED_FLOOR, SitePolicy
-from drf_flower.table.reading import Reading
+from drf_flower.command_line import with_options
+from drf_flower.options import DIVISION, READING, take
+from drf_flower.table.reading import parse_reading
+
+if TYPE_CHECKING:
+    from drf_flower.federation.policy import SitePolicy
 
 File = Annotated[Path, Argument(help="A CSV, TSV or Parquet file.")]
 Model = Annotated[Path, Argument(help="A model file, such as a run's model.drf.")]
-TaskOption = Annotated[str, Option("--task", help="Predict a class, or a number.")]
-LeafFloor = Annotated[int, Option(min=1, metavar="N", help="The fewest rows behind a leaf.")]
-KeepColumns = Annotated[
-    list[str] | None, Option(metavar="COL", help="Use a column that looks like an identifier.")
-]
+
+_RULES = ("leaf_floor", "keep_columns")
+_TRAINING = ("task", "methods", "random_state", "n_estimators", "max_depth")
+_PRIVACY = ("epsilon", "delta", "schema")
+# The rest say what to predict, which the model has settled.
+_READING_TO_PREDICT = [n for n in READING if n not in ("target", "drop", "labels", "categories")]
 
 
-def _policy(leaf_floor: int, keep_columns: list[str] | None) -> SitePolicy:
-    """A guarded site's rules, with nothing kept on disk."""
-    return SitePolicy(
-        leaf_floor=leaf_floor, keep_columns=keep_columns or (), secret=b"", folder=None
-    )
+def _take_policy(given: dict[str, Any]) -> "SitePolicy":
+    """A guarded site's rules, out of those `given`, with nothing kept on disk."""
+    from drf_flower.federation.policy import SitePolicy
+
+    return SitePolicy(**take(given, _RULES), secret=b"", folder=None)
 
 
 def _tell(notes: Iterable[str]) -> None:
@@ -32,39 +36,37 @@ def _tell(notes: Iterable[str]) -> None:
         print(note, file=sys.stderr)
 
 
-@reads_files()
+@with_options([*READING, "task", *_RULES], required=["target"])
 def check(
     file: File,
-    reading: Reading,
-    task: TaskOption = "classification",
+    given: dict[str, Any],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    leaf_floor: LeafFloor = GUARDED_FLOOR,
-    keep_column: KeepColumns = None,
 ) -> None:
     """Show how a file is read, and what would leave the site."""
     from drf_flower.cli.inspection import summary
+    from drf_flower.study import Study
     from drf_flower.table.files import read_table
 
-    policy = _policy(leaf_floor, keep_column)
-    print(summary(file.stem, read_table(file, reading), task, policy, as_json))
+    policy, study = _take_policy(given), Study.from_options(given)
+    print(summary(file.stem, read_table(file, study.reading), study.task, policy, as_json))
 
 
-@reads_files()
+@with_options([*READING, "task", "keep_columns"], required=["target"])
 def schema(
     file: Annotated[Path, Argument(help="A public or made-up table with the sites' columns.")],
     out: Annotated[Path, Option(metavar="FILE", help="The JSON file to write.")],
-    reading: Reading,
-    task: TaskOption = "classification",
-    keep_column: KeepColumns = None,
+    given: dict[str, Any],
 ) -> None:
     """Draft the schema that private training needs."""
     from drf_flower.cli.inspection import draft_schema
+    from drf_flower.study import Study
     from drf_flower.table.files import read_table
 
     if out.exists():
         raise ValueError(f"{out} exists, and may hold your edits: remove it, or change --out")
-    table = read_table(file, reading)
-    draft = draft_schema(file.stem, table, task, _policy(GUARDED_FLOOR, keep_column))
+    policy, study = _take_policy(given), Study.from_options(given)
+    table = read_table(file, study.reading)
+    draft = draft_schema(file.stem, table, study.task, policy)
     out.parent.mkdir(parents=True, exist_ok=True)
     draft.save(out)
     _tell(table.notes)
@@ -74,77 +76,33 @@ def schema(
     )
 
 
-@reads_files()
+@with_options(
+    [*READING, *_TRAINING, *DIVISION, *_PRIVACY, *_RULES],
+    required=["target"],
+    helps={
+        "methods": "One of docs/methods.md; repeat it to compare. By default, most of them.",
+        "random_state": "The same seed gives the same result; by default 0.",
+        "n_estimators": "Trees that each site grows: by default 100, or as many as suit --epsilon.",
+        "sites": "Sites in a partition; by default 4.",
+    },
+)
 def simulate(
     files: Annotated[list[Path], Argument(help="One file for each site, or one to divide.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the report and the model.")],
-    reading: Reading,
-    task: TaskOption = "classification",
-    method: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME",
-            help="rf_s_dts_a, rf_s_dts_wa, rf_s_dts_a_all, rf_s_dts_wa_all, refit, joint, all or "
-            "private. Repeat it to compare. By default, the first six.",
-        ),
-    ] = None,
-    seed: Annotated[int, Option(min=0, metavar="N", help="The same seed, the same result.")] = 0,
-    site_column: Annotated[
-        str | None, Option(metavar="COL", help="Make a site of each value of a column.")
-    ] = None,
-    partition: Annotated[
-        str | None,
-        Option(metavar="NAME", help="uniform, by_feature, sized, skellam or dirichlet."),
-    ] = None,
-    sites: Annotated[
-        int | None, Option(min=1, metavar="N", help="Sites in a partition; by default 4.")
-    ] = None,
-    feature: Annotated[
-        str | None, Option(metavar="COL", help="The column of by_feature and sized.")
-    ] = None,
-    alpha: Annotated[
-        float | None, Option(metavar="X", help="The α of dirichlet; by default 0.5.")
-    ] = None,
-    mu: Annotated[
-        float | None, Option(metavar="X", help="The µ of skellam; by default 0.5.")
-    ] = None,
-    trees: Annotated[int, Option(min=1, metavar="N", help="Trees that each site grows.")] = 100,
-    max_depth: Annotated[int | None, Option(min=1, metavar="N", help="Limit their depth.")] = None,
-    epsilon: Annotated[float | None, Option(metavar="X", help="The ε of private.")] = None,
-    delta: Annotated[float | None, Option(metavar="X", help="The δ of private.")] = None,
-    schema: Annotated[
-        Path | None, Option(metavar="FILE", help="A public schema, which private needs.")
-    ] = None,
-    leaf_floor: LeafFloor = GUARDED_FLOOR,
-    keep_column: KeepColumns = None,
+    given: dict[str, Any],
 ) -> None:
     """Rehearse a federation on this machine, and write a report."""
-    from drf_flower.cli import rehearsal
+    from drf_flower.cli.rehearsal import rehearse
 
-    def given(**options: Any) -> dict[str, Any]:
-        return {name: value for name, value in options.items() if value is not None}
-
-    methods = rehearsal.choose_methods(method or [], epsilon, delta, schema)
-    division = given(
-        site_column=site_column,
-        partition=partition,
-        sites=sites,
-        feature=feature,
-        alpha=alpha,
-        mu=mu,
-    )
-    settings = given(
-        n_estimators=trees, max_depth=max_depth, epsilon=epsilon, delta=delta, schema=schema
-    )
-    sources = rehearsal.read_sites(files, reading, division, task, seed)
-    rehearsal.rehearse(sources, methods, seed, settings, _policy(leaf_floor, keep_column), out)
+    policy = _take_policy(given)
+    print(rehearse(files, given, policy, out))
 
 
-@reads_files(without=("target", "drop", "labels", "categories"))
+@with_options(_READING_TO_PREDICT)
 def predict(
     model: Model,
     file: File,
-    reading: Reading,
+    given: dict[str, Any],
     copy: Annotated[
         list[str] | None, Option(metavar="COL", help="Put a column, such as an id, in front.")
     ] = None,
@@ -156,6 +114,7 @@ def predict(
     from drf_flower.cli.prediction import write_predictions
     from drf_flower.forest.storage import load_forest
 
+    reading = parse_reading(**given)
     _tell(write_predictions(load_forest(model), file, reading, copy or (), sys.stdout.buffer))
     sys.stdout.buffer.flush()
 

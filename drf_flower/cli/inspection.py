@@ -18,10 +18,21 @@ from drf_flower.table.columns import Column
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import ParsedTable
 from drf_flower.table.reading import Reading
-from drf_flower.tasks import find_task
+from drf_flower.tasks.task import Task
 
 
-def summary(name: str, table: ParsedTable, task: str, policy: SitePolicy, as_json: bool) -> str:
+def summary(
+    name: str, table: ParsedTable, task: type[Task], policy: SitePolicy, as_json: bool
+) -> str:
+    """What `check` prints.
+
+    Args:
+        name: The site's name.
+        table: Its rows.
+        task: What the target is checked for.
+        policy: What may leave it.
+        as_json: JSON, in place of tables and words.
+    """
     if len(table.X) < policy.leaf_floor:
         raise ValueError(
             f"{name} has {len(table.X)} rows; a site needs {policy.leaf_floor} or more"
@@ -29,7 +40,7 @@ def summary(name: str, table: ParsedTable, task: str, policy: SitePolicy, as_jso
     site = Site(name, table.X, table.y, policy, METHODS)
     with site_remarks():
         if as_json:
-            told = site.table.describe(find_task(task))
+            told = site.table.describe(task)
             leaving = {
                 "leaf_floor": told.leaf_floor,
                 "classes": told.classes,
@@ -41,9 +52,9 @@ def summary(name: str, table: ParsedTable, task: str, policy: SitePolicy, as_jso
     return f"{_as_text(_as_read(table, task))}\n\n{leaving_text}"
 
 
-def _as_read(table: ParsedTable, task: str) -> dict[str, Any]:
+def _as_read(table: ParsedTable, task: type[Task]) -> dict[str, Any]:
     assert table.y is not None
-    counts = table.y.value_counts().sort_index() if task == "classification" else pd.Series()
+    counts = task.count_labels(table.y)
     columns = describe_columns(table.X)
     return {
         "rows": len(table.X),
@@ -51,8 +62,8 @@ def _as_read(table: ParsedTable, task: str) -> dict[str, Any]:
         "columns": {column.name: column.kind for column in columns},
         "missing": table.X.isna().sum().to_dict(),
         "values": {column.name: _values(column, table.X[column.name]) for column in columns},
-        "classes": counts.index.tolist(),
-        "class_rows": counts.tolist(),
+        "classes": list(counts),
+        "class_rows": list(counts.values()),
         "notes": table.notes,
     }
 
@@ -64,23 +75,26 @@ def _values(column: Column, cells: pd.Series) -> str:
     return " to ".join(map(form.format, (cells.min(), cells.max())))
 
 
-def _as_text(found: dict[str, Any]) -> str:
-    kinds = found["columns"]
-    columns = [[name, kinds[name], found["missing"][name], found["values"][name]] for name in kinds]
-    classes = list(zip(map(str, found["classes"]), found["class_rows"], strict=True))
+def _as_text(facts: dict[str, Any]) -> str:
+    kinds = facts["columns"]
+    columns = [[name, kinds[name], facts["missing"][name], facts["values"][name]] for name in kinds]
+    classes = list(zip(map(str, facts["classes"]), facts["class_rows"], strict=True))
     parts = [
-        f"{found['rows']:,} rows, {len(kinds):,} columns, and the target {found['target']!r}.",
+        f"{facts['rows']:,} rows, {len(kinds):,} columns, and the target {facts['target']!r}.",
         figures.Table("", ["Column", "Kind", "Missing", "Values"], columns).text(left=(0, 1, 3)),
         figures.Table("", ["Class", "Rows"], classes).text() if classes else "",
-        "\n".join(map(cell, found["notes"])),
+        "\n".join(map(cell, facts["notes"])),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def draft_schema(name: str, table: ParsedTable, task: str, policy: SitePolicy) -> Schema:
-    """The schema of a public table, without its identifiers."""
-    withheld = SiteTable(name, table.X, table.y, policy).describe(find_task(task)).withheld
-    schema = Schema.infer(table.X.drop(columns=list(withheld)), table.y, task)
+def draft_schema(name: str, table: ParsedTable, task: type[Task], policy: SitePolicy) -> Schema:
+    """The schema of the public `table` called `name`, for `task`.
+
+    It leaves out the columns that a site under `policy` would take for identifiers.
+    """
+    withheld = SiteTable(name, table.X, table.y, policy).describe(task).withheld
+    schema = Schema.infer(table.X.drop(columns=list(withheld)), table.y, task.name)
     # What cells mean carries over to prediction. How this one file was saved does not.
     reading = Reading(missing=table.reading.missing, numbers=table.reading.numbers)
     return msgspec.structs.replace(schema, reading=reading if reading != Reading() else None)

@@ -29,12 +29,22 @@ _NEEDS_QUOTES = re.compile('[",;\t\r\n]')  # spreadsheets may split at semicolon
 def write_predictions(
     forest: Forest, path: Path, given: Reading, copy: Sequence[str], out: BinaryIO
 ) -> list[str]:
-    """Returns notes on what was skipped, assumed or unknown."""
+    """Predict each row of a file, and return notes on what was skipped, assumed or unknown.
+
+    Args:
+        forest: The model.
+        path: The file.
+        given: Reading options, beside those that the model was trained with.
+        copy: Columns of the file to put in front.
+        out: Takes the CSV.
+    """
     schema, counts = forest.schema, Counter[str]()
     reading = _as_in_training(schema, given)
     blocks = read_blocks(path, reading, _kinds(schema, path, reading), copy)
     classes = list(map(as_text, schema.classes))
-    header, labels = [*copy, "prediction", *(f"p_{name}" for name in classes)], _inert(classes)
+    as_written = replace(schema.task, classes=tuple(_inert(classes).to_pylist()))
+    no_outputs = forest.outputs(np.empty((0, len(schema.columns))))
+    header = [*copy, "prediction", *schema.task.details(no_outputs)]
     # pyarrow quotes all text or none.
     quoting = "needed" if copy or _NEEDS_QUOTES.search("".join(classes)) else "none"
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
@@ -46,8 +56,8 @@ def write_predictions(
             out.write(",".join(map(_quoted, _inert(header).to_pylist())).encode() + b"\n")
         for rows in (slice(first, first + step) for first in range(0, len(values), step)):
             outputs = forest.outputs(values[rows], n_jobs=-1)
-            found = [labels.take(outputs.argmax(axis=1)), *outputs.T] if classes else [outputs]
-            table = pa.table([*(column[rows] for column in copied), *found], header)
+            predicted = [as_written.predictions(outputs), *schema.task.details(outputs).values()]
+            table = pa.table([*(column[rows] for column in copied), *predicted], header)
             pyarrow.csv.write_csv(table, out, options)
     return block.notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
 
@@ -86,13 +96,13 @@ def _as_in_training(schema: Schema, given: Reading) -> Reading:
 def _kinds(schema: Schema, path: Path, reading: Reading) -> dict[str, Kind]:
     """The file's columns that the model needs. One trained on an array takes them by position."""
     names = schema.names
-    if not schema.named and not set(names) <= set(found := column_names(path, reading)):
-        if len(found) != len(names):
+    if not schema.named and not set(names) <= set(in_file := column_names(path, reading)):
+        if len(in_file) != len(names):
             raise ValueError(
-                f"{path} has {len(found)} columns. The model's have no names, so it takes "
+                f"{path} has {len(in_file)} columns. The model's have no names, so it takes "
                 f"exactly {len(names)}, in the order of training"
             )
-        names = found
+        names = in_file
     return {name: column.kind for name, column in zip(names, schema.columns, strict=True)}
 
 

@@ -11,130 +11,110 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 
-from drf_flower.checks import refuse_past
 from drf_flower.cli.remarks import site_remarks
-from drf_flower.evaluation.split import Pair, Split, pool, sites_by_column
+from drf_flower.cli.site_files import SiteFiles, check_division, read_sites
+from drf_flower.evaluation.split import Split
 from drf_flower.federation.coordinator import Coordinator
 from drf_flower.federation.policy import EVERY_METHOD, SitePolicy
 from drf_flower.forest.model import Forest
 from drf_flower.local import make_sites, run_locally
 from drf_flower.methods import METHODS
-from drf_flower.methods.merge.coordinator import POLICIES
+from drf_flower.options import DIVISION
 from drf_flower.report.figures import Table
 from drf_flower.report.results import Results
 from drf_flower.report.wording import cell, some
-from drf_flower.runner import Trained, conclude, run
+from drf_flower.runner import Trained, run
 from drf_flower.schema import Schema
 from drf_flower.study import Study
-from drf_flower.table.columns import Label, as_text, sorted_categories
-from drf_flower.table.encoding import describe_columns
-from drf_flower.table.files import read_table
-from drf_flower.table.labels import positions, sorted_classes
+from drf_flower.table.labels import positions
 from drf_flower.table.reading import Reading, fold
 
-MAX_SITES = 1000
-_DEFAULT_SITES = 4
-_PARTITIONS_TAKING = {
-    "feature": ("by_feature", "sized"),
-    "alpha": ("dirichlet",),
-    "mu": ("skellam",),
-}
 
+def rehearse(files: Sequence[Path], given: Mapping[str, Any], rules: SitePolicy, out: Path) -> str:
+    """Train across sites in this process, and return the summary.
 
-class Sources(msgspec.Struct, frozen=True):
-    split: Split
-    reading: Reading
-    notes: list[str]
-    settings: dict[str, Any]
-    classes: dict[str, tuple[Label, ...]]  # by site
-    warnings: list[str]
+    Args:
+        files: One for each site, or one to divide.
+        given: The options of the study, by name.
+        rules: The sites' floor and the columns that they keep. They answer every method.
+        out: The folder for the results.
+    """
+    options = {"random_state": 0, **given, "methods": _choose_methods(given)}
+    check_division(len(files), given.keys() & DIVISION.keys(), given.get("partition"))
+    study = Study.from_options(options, files)
+    site_files = read_sites(study)
+    split = site_files.split
+    schema = study.schema and _public_schema(study.schema, given["schema"], site_files)
+    study = dataclasses.replace(study, validation=split.validation, schema=schema)
+    if max(len(y) for _, y in split.train.values()) < rules.leaf_floor:
+        raise ValueError(f"no site has the {rules.leaf_floor} training rows that a leaf needs")
+    rounds = Coordinator(study, METHODS).training_rounds
+    secret = f"rehearsal {study.seed}".encode()
+    policy = dataclasses.replace(rules, allow=[EVERY_METHOD], plain_sums=True, secret=secret)
+    terminal = Console(stderr=True)
+    bar = Progress(console=terminal, transient=True, disable=not terminal.is_terminal)
 
-
-def choose_methods(
-    named: Sequence[str], epsilon: float | None, delta: float | None, schema: Path | None
-) -> Sequence[str]:
-    wants_privacy = epsilon is not None or delta is not None
-    methods = named or (["private"] if wants_privacy else [*POLICIES, "refit", "joint"])
-    if wants_privacy and "private" not in methods:
-        raise ValueError("--epsilon and --delta go only with --method private")
-    if "private" in methods and len(set(methods)) > 1:
-        raise ValueError("--method private runs alone, so that the saved model is the private one")
-    if "private" in methods and (epsilon is None or schema is None):
-        raise ValueError(
-            "--method private needs --epsilon and --schema: "
-            "`drf-flower schema` drafts one from a public table"
+    def carrier(study: Study) -> Trained:
+        _announce(site_files)
+        sites = make_sites(split.train, policy, study.n_jobs)
+        for site in sites:
+            site.reading = site_files.reading
+        bar.start()
+        job = bar.add_task("Training", total=rounds + 1)
+        with site_remarks() as remarks:
+            forests = run_locally(sites, study, lambda: bar.advance(job)).forests
+        bar.update(job, description="Comparing", completed=rounds)
+        if remarks:
+            print(f"{cell(remarks[0])} The report's notes have all such remarks.", file=sys.stderr)
+        results = Results(
+            title=f"Predicting {study.reading.target} across sites",
+            site_classes=site_files.classes,
+            notes=[*site_files.notes, *remarks],
+            warnings=site_files.warnings,
+            settings={**_shown_settings(study, given), "leaf_floor": policy.leaf_floor},
         )
+        compared = _on_columns_of(forests[study.methods[0]], split)
+        return Trained(results=results, forests=forests, split=compared)
+
+    try:
+        return run(study, carrier, out)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _choose_methods(given: Mapping[str, Any]) -> list[str]:
+    """Those named. By default the private ones if there is an ε, and otherwise the rest."""
+    private = [name for name, method in METHODS.items() if not method.answers]
+    plain = [name for name in METHODS if name not in (*private, "all")]  # `all` selects nothing
+    wants_privacy = "epsilon" in given or "delta" in given
+    methods: list[str] = given.get("methods") or (private[:1] if wants_privacy else plain)
+    if named_private := [name for name in methods if name in private]:
+        option = f"--method {named_private[0]}"
+        if len(set(methods)) > 1:
+            raise ValueError(f"{option} runs alone, so that the saved model is the private one")
+        if "epsilon" not in given or "schema" not in given:
+            raise ValueError(
+                f"{option} needs --epsilon and --schema: "
+                "`drf-flower schema` drafts one from a public table"
+            )
+    elif wants_privacy:
+        raise ValueError(f"--epsilon and --delta go only with --method {' or '.join(private)}")
     return methods
 
 
-def read_sites(
-    files: Sequence[Path], reading: Reading, division: Mapping[str, Any], task: str, seed: int
-) -> Sources:
-    """`division` holds the options that were given for making sites of the rows."""
-    _check_division(len(files), division)
-    tables = {name: read_table(path, reading) for name, path in _named(files).items()}
-    sites: dict[str, Pair] = {name: (table.X, table.y) for name, table in tables.items()}
-    _check_kinds(sites)
-    if "site_column" in division:
-        sites = sites_by_column(*pool(sites.values()), division["site_column"])
-    count = division.get("sites", _DEFAULT_SITES)
-    real = "site_column" in division or not (division or len(files) == 1)
-    refuse_past(MAX_SITES, len(sites) if real else count, "sites")
-    if real:
-        split = Split.of_sites(sites, task, seed)
-    else:
-        division = {"partition": "uniform", **division}
-        shape = {name: division[name] for name in _PARTITIONS_TAKING if name in division}
-        rows = pool(sites.values())
-        split = Split.of_partition(rows, division["partition"], count, task, seed, **shape)
-        refuse_past(MAX_SITES, len(split.train), "sites")
-        sites = {name: pool([own, split.test[name]]) for name, own in split.train.items()}
-    classes = {name: sorted_classes(y.unique().tolist()) for name, (_, y) in sites.items()}
-    classes = classes if task == "classification" else {}
-    orders = {table.reading.dates for table in tables.values()} - {None}
-    return Sources(
-        split,
-        replace(reading, dates=orders.pop() if len(orders) == 1 else None),
-        [f"{name}: {note}" for name, table in tables.items() for note in table.notes],
-        {"files": ", ".join(path.name for path in files), **_in_words(reading), **division},
-        classes,
-        _label_warnings(classes) if real else [],
-    )
-
-
-def _check_division(n_files: int, division: Mapping[str, Any]) -> None:
-    if "site_column" in division and len(division) > 1:
-        raise ValueError("--site-column makes the sites itself: leave out the partition's options")
-    for option, partitions in _PARTITIONS_TAKING.items():
-        if option in division and division.get("partition") not in partitions:
-            raise ValueError(f"--{option} goes with --partition {' or '.join(partitions)}")
-    if division.get("partition") in _PARTITIONS_TAKING["feature"] and "feature" not in division:
-        raise ValueError(f"--partition {division['partition']} needs --feature")
-    if n_files > 1 and list(division) == ["sites"]:
-        raise ValueError("each file is a site: add --partition to pool the rows and deal them anew")
-
-
-def _named(files: Sequence[Path]) -> dict[str, Path]:
-    if len({path.resolve() for path in files}) < len(files):
-        raise ValueError("a file is given twice, so its rows would both train and test")
-    for names in ([p.stem for p in files], [p.resolve().parent.name for p in files]):
-        if len(set(names)) == len(files):
-            return dict(zip(names, files, strict=True))
-    return {str(path): path for path in files}
-
-
-def _check_kinds(sites: Mapping[str, Pair]) -> None:
-    first: dict[str, tuple[str, str]] = {}
-    for site, (X, _) in sites.items() if len(sites) > 1 else ():
-        for column, filled in zip(describe_columns(X), X.count(), strict=True):
-            if filled:
-                other, kind = first.setdefault(fold(column.name), (site, column.kind))
-                if kind != column.kind:
-                    raise ValueError(
-                        f"column {column.name!r} is a {kind} in {other} but a {column.kind} in "
-                        f"{site}: compare them with `drf-flower check`, then pass --missing, "
-                        "--number, --category or --drop"
-                    )
+def _shown_settings(study: Study, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The report's list of settings: those `given`, and the defaults that matter most."""
+    shown: dict[str, Any] = {"files": ", ".join(path.name for path in study.files)}
+    shown |= _in_words(study.reading)
+    if study.division and not study.division.site_column:
+        shown["partition"] = study.division.partition
+    shown |= {name: given[name] for name in DIVISION if name in given}
+    shown |= {"task": study.task.name, "seed": study.seed}
+    if not study.privacy:  # a private forest chooses its own size
+        shown["n_estimators"] = study.n_trees
+    listed = ("n_estimators", "max_depth", "epsilon", "delta", "schema")
+    return shown | {name: given[name] for name in listed if name in given}
 
 
 def _in_words(reading: Reading) -> dict[str, str]:
@@ -148,84 +128,27 @@ def _in_words(reading: Reading) -> dict[str, str]:
     return words
 
 
-def _label_warnings(held: Mapping[str, Sequence[Label]]) -> list[str]:
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for site, classes in held.items():
-        groups.setdefault(tuple(sorted_categories(map(as_text, classes))), []).append(site)
-    if len(groups) < 2:
-        return []
-    told = [f"{some(classes)} at {some(sites)}" for classes, sites in list(groups.items())[:4]]
-    return [
-        f"The sites' labels differ: {'; '.join(told)}{'; and more' * (len(groups) > 4)}. Make sure "
-        "that a label means the same everywhere. If not, map labels with --label A,B=CLASS."
-    ]
-
-
-def _announce(sources: Sources) -> None:
-    split, held = sources.split, sources.classes
+def _announce(site_files: SiteFiles) -> None:
+    split, held = site_files.split, site_files.classes
     headings = ["Site", "Training rows", "Test rows", *["Classes"] * bool(held)]
     rows = [
         [site, len(y), len(split.test[site][1]), some(held.get(site, ()))][: len(headings)]
         for site, (_, y) in split.train.items()
     ]
     print(Table("", headings, rows).text(left=(0, 3)), end="\n\n", flush=True)
-    for line in [*sources.notes, *(f"Warning: {warning}" for warning in sources.warnings)]:
+    for line in [*site_files.notes, *(f"Warning: {warning}" for warning in site_files.warnings)]:
         print(cell(line), file=sys.stderr)
 
 
-def rehearse(
-    sources: Sources,
-    methods: Sequence[str],
-    seed: int,
-    settings: dict[str, Any],
-    rules: SitePolicy,
-    out: Path,
-) -> None:
-    split = sources.split
-    shown = {**sources.settings, "task": split.task, "seed": seed, **settings}
-    if "schema" in settings:
-        settings = {**settings, "schema": _public_schema(settings["schema"], sources)}
-    plan = Study.of(
-        methods, random_state=seed, task=split.task, validation=split.validation, **settings
-    )
-    if max(len(y) for _, y in split.train.values()) < rules.leaf_floor:
-        raise ValueError(f"no site has the {rules.leaf_floor} training rows that a leaf needs")
-    rounds = Coordinator(plan, METHODS).training_rounds
-    out.mkdir(parents=True, exist_ok=True)
-    _announce(sources)
-    secret = f"rehearsal {seed}".encode()
-    policy = dataclasses.replace(rules, allow=[EVERY_METHOD], plain_sums=True, secret=secret)
-    sites = make_sites(split.train, policy, plan.n_jobs)
-    for site in sites:
-        site.reading = sources.reading
-    terminal = Console(stderr=True)
-    bar = Progress(console=terminal, transient=True, disable=not terminal.is_terminal)
-    with bar, site_remarks() as remarks:
-        job = bar.add_task("Training", total=rounds + 1)
-        forests = run_locally(sites, plan, lambda: bar.advance(job)).forests
-        bar.update(job, description="Comparing", completed=rounds)
-        known = Results(
-            title=f"Predicting {sources.reading.target} across sites",
-            notes=[*sources.notes, *remarks],
-            settings={**shown, "leaf_floor": policy.leaf_floor},
-        )
-        compared = _on_columns_of(forests[methods[0]], split)
-        results, _ = conclude(plan, Trained(results=known, forests=forests, split=compared))
-    if remarks:
-        print(f"{cell(remarks[0])} The report's notes have all such remarks.", file=sys.stderr)
-    chosen, results = str(results.chosen), _with_holdings(results, sources)
-    print(run(plan, lambda _: Trained(results=results, forests={chosen: forests[chosen]}), out))
-
-
-def _public_schema(path: Path, sources: Sources) -> Schema:
-    schema, classes = Schema.load(path), sources.split.classes
-    if schema.classes and classes and (positions(schema.classes, classes) < 0).all():
+def _public_schema(schema: Schema, path: str, site_files: SiteFiles) -> Schema:
+    labels = site_files.split.classes
+    if set(positions(schema.classes, labels).tolist()) == {-1}:  # it knows none of them
         raise ValueError(
-            f"{path} has the classes {some(schema.classes)}, but the files have {some(classes)}: "
+            f"{path} has the classes {some(schema.classes)}, but the files have {some(labels)}: "
             "edit it, or map labels with --label"
         )
     # Private sites tell nothing of how they read their files, and predict must know.
-    return replace(schema, reading=sources.reading)
+    return replace(schema, reading=site_files.reading)
 
 
 def _on_columns_of(forest: Forest, split: Split) -> Split:
@@ -238,11 +161,3 @@ def _on_columns_of(forest: Forest, split: Split) -> Split:
         retyped = {name: dtypes[kind] for name, kind in used.items() if kind in dtypes}
         train[site] = X[list(used)].astype(retyped), y
     return replace(split, train=train)
-
-
-def _with_holdings(results: Results, sources: Sources) -> Results:
-    """A rehearsal knows all of a site's classes, even those too rare for the site to name."""
-    name, method = results.subject()
-    assert name and method.training
-    method = replace(method, training=replace(method.training, site_classes=sources.classes))
-    return replace(results, methods={**results.methods, name: method}, warnings=sources.warnings)

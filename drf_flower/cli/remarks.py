@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def site_remarks() -> Iterator[list[str]]:
+    """A list that fills, while the block runs, with each remark once. None is logged."""
     remarks: list[str] = []
 
     def divert(record: logging.LogRecord) -> bool:

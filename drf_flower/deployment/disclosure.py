@@ -1,16 +1,17 @@
 """What a site's operator is told before anything leaves."""
 
-from drf_flower.federation.policy import LEAST_MASKED_SITES
+from drf_flower.federation.policy import GUARDED_METHODS, LEAST_MASKED_SITES
 from drf_flower.federation.site import Site
 from drf_flower.federation.spending import GUARDED_RUN_LIMIT
+from drf_flower.methods import METHODS
 from drf_flower.privacy.budget import Ledger, Privacy
 from drf_flower.report.wording import cell, some
-from drf_flower.tasks import find_task
+from drf_flower.tasks.task import Task
 
 
-def disclosure(site: Site, task: str) -> str:
+def disclosure(site: Site, task: type[Task]) -> str:
     """Raises ValueError if the site could not answer a run of this task."""
-    policy, own = site.policy, site.table.describe(find_task(task))
+    policy, own = site.policy, site.table.describe(task)
     lines = [f"Site {site.name} has {len(site.table.table):,} rows. The coordinator can get:"]
     if policy.budget:
         budget = Privacy.of(*policy.budget)
@@ -41,8 +42,11 @@ def disclosure(site: Site, task: str) -> str:
             ]
     if policy.allow:
         lines += [
-            f"Warning: you allow {' and '.join(policy.allow)}. From the sums, the coordinator can "
-            "rebuild the pooled rows of all sites to bin precision.",
+            f"Warning: you allow {name}. {method.discloses}"
+            for name, method in METHODS.items()
+            if policy.answers(name) and name not in GUARDED_METHODS
+        ]
+        lines += [
             "With --plain-sums, it can also tell which of those rows are this site's."
             if policy.plain_sums
             else f"Secure sums, over {LEAST_MASKED_SITES} sites or more, hide only which site "

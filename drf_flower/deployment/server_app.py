@@ -1,46 +1,23 @@
 """The coordinator's ServerApp: a run config in, a model and its report out."""
 
+import dataclasses
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
+from msgspec.structs import replace
 
-from drf_flower.deployment.config import parse_config
-from drf_flower.forest.model import Federation
-from drf_flower.report.folder import write_report
-from drf_flower.report.results import MethodResult, Results
+from drf_flower.options import READING, TRAINING, from_config
+from drf_flower.report.results import Results
 from drf_flower.report.wording import cell, holding
-from drf_flower.schema import Schema
+from drf_flower.runner import Trained, run
 from drf_flower.strategies.message import ForestStrategy
-from drf_flower.table.reading import Reading
-
-Count = Annotated[int, msgspec.Meta(ge=1)]
+from drf_flower.study import Study
 
 app = ServerApp()
-
-
-class RunSettings(msgspec.Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
-    """pyproject.toml.jinja has the defaults, and says what each setting does."""
-
-    method: str
-    task: str
-    sites: Count
-    timeout: Annotated[float, msgspec.Meta(gt=0)]
-    min_sites: Count | None = None
-    trees: Count | None = None
-    keep_trees: Count | None = None
-    max_depth: Count | None = None
-    seed: int | None = None
-    evaluate: bool | None = None
-    validation: str | None = None
-    epsilon: float | None = None
-    delta: float | None = None
-    schema: str | None = None
-    out: str | None = None
 
 
 class DeployedForest(ForestStrategy):
@@ -64,33 +41,25 @@ def _existing(path: str) -> Path:
     return file
 
 
-def _strategy(settings: RunSettings, reading: Reading, model_file: Path) -> DeployedForest:
-    chosen: dict[str, Any] = {
-        "task": settings.task,
-        "timeout": settings.timeout,
-        "min_available_nodes": settings.sites,
-        "min_train_nodes": settings.min_sites,
-        "n_estimators": settings.trees,
-        "n_total_trees": settings.keep_trees,
-        "max_depth": settings.max_depth,
-        "random_state": settings.seed,
-        "evaluate": settings.evaluate,
-        "epsilon": settings.epsilon,
-        "delta": settings.delta,
-        "schema": settings.schema and Schema.load(_existing(settings.schema)),
-    }
-    if settings.validation:
-        from drf_flower.table.files import read_table  # brings in pandas, which is slow to import
+def _study(given: dict[str, Any], n_sites: int) -> Study:
+    validation = given.pop("validation", None)
+    if "schema" in given:
+        given["schema"] = _existing(given["schema"])
+    defaults = {"evaluate": "epsilon" not in given, "min_sites": min(2, n_sites)}
+    study = Study.from_options({**defaults, **given, "secure_sums": True})
+    if not validation:
+        return study
+    from drf_flower.table.files import read_table  # brings in pandas, which is slow to import
 
-        if not reading.target:
-            raise ValueError('a validation file needs target="COL"')
-        table = read_table(_existing(settings.validation), reading)
-        chosen["validation"] = table.X, table.y
-    given = {name: value for name, value in chosen.items() if value is not None}
-    return DeployedForest(settings.method, out=model_file, **given)
+    if not study.reading.target:
+        raise ValueError('a validation file needs target="COL"')
+    table = read_table(_existing(validation), study.reading)
+    return dataclasses.replace(study, validation=(table.X, table.y))
 
 
-def _summary(results: Results, record: Federation) -> str:
+def _summary(results: Results) -> str:
+    record = results.subject()[1].training
+    assert record
     lines = [
         f"Site {site} took part"
         + (f", with classes: {holding(held, results.classes)}" if held else "")
@@ -102,40 +71,38 @@ def _summary(results: Results, record: Federation) -> str:
 
 
 def coordinate(grid: Grid, context: Context) -> None:
-    settings, reading = parse_config(context.run_config, RunSettings)
-    out = Path(settings.out or f"runs/{time.strftime('%Y-%m-%d-%H%M')}-{context.run_id}").resolve()
-    strategy = _strategy(settings, reading, out / "model.drf")
-    out.mkdir(parents=True, exist_ok=True)  # fails now, and not after the sites have answered
-    print(f"Waiting up to {settings.timeout:g} s for {settings.sites} sites.", flush=True)
-    strategy.start(grid)
+    config = {key: value for key, value in context.run_config.items() if value != ""}
+    given = from_config(config, [*READING, *TRAINING, "sites", "timeout", "validation", "out"])
+    if not {"sites", "timeout"} <= given.keys():
+        raise ValueError("the run config needs sites, from 1, and a timeout")
+    out = Path(given.pop("out", f"runs/{time.strftime('%Y-%m-%d-%H%M')}-{context.run_id}"))
+    n_sites, timeout = given.pop("sites"), given.pop("timeout")
 
-    forest = strategy.forests[settings.method]
-    evaluations: dict[str, Any] = strategy.evaluations
-    record = forest.federation or Federation(settings.method)
-    for node in sorted(set(grid.get_node_ids()) - strategy.invited):
-        record.left_out[f"at node {node}"] = "it connected after the run began"
-    untested = [site for site in record.sites if evaluations and site not in evaluations]
-    notes = [f"The scores leave out site {site}, which gave none." for site in untested]
-    if settings.validation and reading.labels != (forest.schema.reading or reading).labels:
-        notes += ["The sites map labels otherwise than `label` does for the validation file."]
-    results = Results(
-        title=f"A forest from {len(record.sites)} sites",
-        methods={
-            settings.method: MethodResult(
-                trees=len(forest.trees), training=record, evaluations=evaluations
-            )
-        },
-        classes=forest.schema.classes,
-        importances=dict(zip(forest.schema.names, forest.feature_importances(), strict=True)),
-        notes=notes,
-        settings={key: value for key, value in context.run_config.items() if value != ""},
-    )
-    write_report(results, out)
-    print(
-        _summary(results, record),
-        f"Wrote model.drf, results.json and report.html in {out}",
-        sep="\n",
-    )
+    def carrier(study: Study) -> Trained:
+        # The strategy saves the model as soon as it is trained, in case evaluation never ends.
+        strategy = DeployedForest(
+            study, out=out.expanduser() / "model.drf", timeout=timeout, min_available_nodes=n_sites
+        )
+        print(f"Waiting up to {timeout:g} s for {n_sites} sites.", flush=True)
+        strategy.start(grid)
+        forest, evaluations = strategy.forests[study.methods[0]], strategy.evaluations
+        assert forest.federation
+        left_out, reading = dict(forest.federation.left_out), study.reading
+        for node in sorted(set(grid.get_node_ids()) - strategy.invited):
+            left_out[f"at node {node}"] = "it connected after the run began"
+        record = replace(forest.federation, left_out=left_out)
+        untested = [site for site in record.sites if evaluations and site not in evaluations]
+        notes = [f"The scores leave out site {site}, which gave none." for site in untested]
+        if study.validation and reading.labels != (forest.schema.reading or reading).labels:
+            notes += ["The sites map labels otherwise than `label` does for the validation file."]
+        title = f"A forest from {len(record.sites)} sites"
+        return Trained(
+            results=Results(title=title, notes=notes, settings=config),
+            forests={study.methods[0]: replace(forest, federation=record)},
+            evaluations=evaluations,
+        )
+
+    print(run(_study(given, n_sites), carrier, out, _summary))
 
 
 @app.main()

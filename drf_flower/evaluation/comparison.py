@@ -3,15 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
+from drf_flower.evaluation.baselines import fit_alone
 from drf_flower.evaluation.split import Pair, Split
 from drf_flower.federation.protocol import Evaluation
-from drf_flower.forest.estimators import (
-    new_estimator,
-)
 from drf_flower.forest.model import Forest
 from drf_flower.report.imbalance import mean_metrics
 from drf_flower.report.results import MethodResult, Results
@@ -20,35 +17,16 @@ from drf_flower.table.encoding import encode
 from drf_flower.tasks.tally import Tally
 
 
-def fit_alone(rows: Pair, study: Study) -> Forest:
-    """An ordinary forest on rows in one place, with the study's settings."""
-    estimator = new_estimator(
-        study.task,
-        study.tree,
-        n_estimators=study.n_trees,
-        voting=study.voting,
-        n_jobs=study.n_jobs,
-        random_state=study.seed,
-    )
-    return estimator.fit(*rows).forest_
-
-
-def site_forests(merged: Forest) -> dict[str, Forest]:
-    """Each site's own trees, out of the forest of the method `all`."""
-    sites = np.array(merged.trees.sites)
-    return {
-        site: replace(merged, trees=merged.trees.take(np.flatnonzero(sites == site)))
-        for site in dict.fromkeys(merged.trees.sites)
-    }
-
-
 def _outputs(split: Split, forest: Forest, X: Any) -> Array:
     outputs = forest.outputs(encode(forest.schema, X), n_jobs=-1)
     return split.target.outputs_from(forest.schema.task, outputs)
 
 
 def score(split: Split, forest: Forest, rows: Pair, rival: Forest | None = None) -> Tally:
-    """Counts over the split's classes. A row of a class that the forest never met is wrong."""
+    """Count how `forest` does on `rows`, and its gain over a `rival`.
+
+    The classes are the `split`'s, so a row of a class that the forest never met is wrong.
+    """
     X, y = rows
     other = _outputs(split, rival, X) if rival else None
     return split.target.tally(_outputs(split, forest, X), split.target.encode(y), rival=other)
@@ -61,17 +39,19 @@ def best(split: Split, forests: Mapping[str, Forest]) -> str:
 
 
 def tested(split: Split, forest: Forest) -> MethodResult:
+    """The row of the comparison for `forest`, on all of the `split`'s test rows."""
     counts = score(split, forest, split.all_test)
     return MethodResult(tally=counts, trees=len(forest.trees), training=forest.federation)
 
 
 def mean_of(methods: Sequence[MethodResult]) -> MethodResult:
+    """One row with the mean scores of several `methods`."""
     scores = mean_metrics([method.tally for method in methods if method.tally])
     return MethodResult(scores=scores, trees=methods[0].trees)
 
 
 def alone(split: Split, forest: Forest) -> MethodResult:
-    """As `tested`, for a forest that never left its site and so cost no traffic."""
+    """As `tested` on `split`, for a `forest` that never left its site and so cost no traffic."""
     return replace(tested(split, forest), training=None)
 
 
@@ -80,7 +60,7 @@ def compare(
     forests: Mapping[str, Forest],
     study: Study,
     results: Results,
-    own: Mapping[str, Forest] | None = None,
+    site_forests: Mapping[str, Forest] | None = None,
 ) -> Results:
     """Score every forest and the baselines on all sites' test rows, and choose the best forest.
 
@@ -89,21 +69,23 @@ def compare(
         forests: Each method's forest.
         study: Its settings grow the baselines.
         results: What is known of the run, to which the scores are added.
-        own: Each site's own forest. They are grown here unless they are given.
+        site_forests: Each site's own forest. By default they are grown here.
     """
-    if own is None:
-        own = {site: fit_alone(rows, study) for site, rows in split.train.items() if len(rows[1])}
-    chosen, best_site = best(split, forests), best(split, own)
+    if site_forests is None:
+        site_forests = {
+            site: fit_alone(rows, study) for site, rows in split.train.items() if len(rows[1])
+        }
+    chosen, best_site = best(split, forests), best(split, site_forests)
     methods = {name: tested(split, forest) for name, forest in forests.items()}
     evaluations = {
         site: Evaluation(
-            score(split, forests[chosen], rows, rival=own.get(site)),
-            score(split, own[site], rows) if site in own else None,
+            score(split, forests[chosen], rows, rival=site_forests.get(site)),
+            score(split, site_forests[site], rows) if site in site_forests else None,
         )
         for site, rows in split.test.items()
         if len(rows[1])
     }
-    singles = {site: alone(split, forest) for site, forest in own.items()}
+    singles = {site: alone(split, forest) for site, forest in site_forests.items()}
     methods |= {
         chosen: replace(methods[chosen], evaluations=evaluations),
         "mean_site": mean_of(list(singles.values())),

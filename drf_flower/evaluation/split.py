@@ -12,6 +12,7 @@ from drf_flower import partition
 from drf_flower.compiled import Array
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.seeds import derive_seed
+from drf_flower.study import Division
 from drf_flower.table.columns import Label, as_text
 from drf_flower.table.encoding import match_names
 from drf_flower.table.reading import fold
@@ -26,7 +27,7 @@ Pair = tuple[pd.DataFrame, pd.Series]
 
 
 def pool(pairs: Iterable[Pair]) -> Pair:
-    """One table of all the rows, with columns matched by name."""
+    """One table of the rows of all `pairs`, with columns matched by name."""
     tables, targets = zip(*pairs, strict=True)
     spelling = {fold(name): name for X in tables for name in X.columns}
     renamed = [X.rename(columns=lambda name: spelling[fold(name)]) for X in tables]
@@ -42,13 +43,13 @@ def _column(X: pd.DataFrame, name: str) -> str:
 
 def _by_value(X: pd.DataFrame, column: str) -> dict[str, Array]:
     parts, values = partition.by_feature(X, column), X[column]
-    found = values.iloc[[rows[0] for rows in parts]].tolist()
-    names = ["(missing)" if pd.isna(value) else as_text(value) for value in found]
+    firsts = values.iloc[[rows[0] for rows in parts]].tolist()
+    names = ["(missing)" if pd.isna(value) else as_text(value) for value in firsts]
     return dict(zip(names, parts, strict=True))
 
 
 def sites_by_column(X: pd.DataFrame, y: pd.Series, name: str) -> dict[str, Pair]:
-    """One site for each value of a column, which is then no feature."""
+    """One site of `X` and `y` for each value of the column `name`, which is then no feature."""
     column = _column(X, name)
     features = X.drop(columns=column)
     return {site: (features.iloc[at], y.iloc[at]) for site, at in _by_value(X, column).items()}
@@ -78,7 +79,14 @@ def _by_feature(X: pd.DataFrame, feature: str, n_sites: int) -> dict[str, Array]
 
 
 class Split(msgspec.Struct, frozen=True, dict=True):
-    """70% of the rows train, 10% validate and 20% test, stratified by class or target decile."""
+    """70% of the rows train, 10% validate and 20% test, stratified by class or target decile.
+
+    Args:
+        task: The task's name.
+        train: Each site's training rows.
+        validation: The rows on which choices are made, pooled.
+        test: Each site's test rows.
+    """
 
     task: str
     train: dict[str, Pair]
@@ -87,7 +95,7 @@ class Split(msgspec.Struct, frozen=True, dict=True):
 
     @classmethod
     def of_sites(cls, sites: Mapping[str, Pair], task: str, seed: int) -> Self:
-        """For sites that are given: each sets aside rows of its own."""
+        """For `sites` that are given: each sets aside rows of its own, by `task` and `seed`."""
         roles = {
             name: _roles(_strata(y, task), derive_seed("split", seed, name))
             for name, (_, y) in sites.items()
@@ -95,23 +103,18 @@ class Split(msgspec.Struct, frozen=True, dict=True):
         return cls._of(sites, roles, task)
 
     @classmethod
-    def of_partition(
-        cls,
-        table: Pair,
-        name: str,
-        n_sites: int,
-        task: str,
-        seed: int,
-        *,
-        feature: str = "",
-        alpha: float = 0.5,
-        mu: float = 0.5,
-    ) -> Self:
-        """For one of PARTITIONS. The same rows are set aside under each, so results compare.
+    def of_partition(cls, table: Pair, division: Division, task: str, seed: int) -> Self:
+        """For rows that are dealt out. Every partition sets the same aside, so results compare.
 
-        by_feature makes a site of each value, or `n_sites` quantile bins if a numeric column has
-        more values than that. sized gives random rows to sites of by_feature's sizes.
+        Args:
+            table: All rows.
+            division: How to deal them. by_feature makes a site of each value, or quantile bins if
+                a numeric column has more values than there are sites. sized gives random rows to
+                sites of by_feature's sizes.
+            task: The task's name.
+            seed: It fixes both the dealing and the rows that are set aside.
         """
+        name, n_sites, feature = division.partition, division.sites, division.feature
         X, y = table
         strata, rng = _strata(y, task), np.random.default_rng(derive_seed("partition", seed))
         roles = _roles(strata, derive_seed("split", seed))
@@ -127,9 +130,9 @@ class Split(msgspec.Struct, frozen=True, dict=True):
                 swapped[roles == role] = rng.permutation(swapped[roles == role])
             parts = _numbered(swapped[at] for at in _by_feature(X, feature, n_sites).values())
         elif name == "skellam":
-            parts = _numbered(partition.skellam(strata, n_sites, mu, rng))
+            parts = _numbered(partition.skellam(strata, n_sites, division.mu, rng))
         elif name == "dirichlet":
-            parts = _numbered(partition.dirichlet(strata, n_sites, alpha, rng))
+            parts = _numbered(partition.dirichlet(strata, n_sites, division.alpha, rng))
         else:
             raise ValueError(f"the partition must be one of {', '.join(PARTITIONS)}, not {name!r}")
         sites = {site: (X.iloc[at], y.iloc[at]) for site, at in parts.items()}
@@ -148,10 +151,12 @@ class Split(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def all_train(self) -> Pair:
+        """All sites' training rows together."""
         return pool(self.train.values())
 
     @cached_property
     def all_test(self) -> Pair:
+        """All sites' test rows together."""
         return pool(self.test.values())
 
     @cached_property
@@ -162,4 +167,5 @@ class Split(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def classes(self) -> tuple[Label, ...]:
+        """The labels of all rows, in the order that tallies count them."""
         return self.target.classes

@@ -1,5 +1,6 @@
 """The ServerApp of every experiment: it hands sites' rows to Flower's nodes and trains there."""
 
+import dataclasses
 import logging
 import tempfile
 import time
@@ -8,22 +9,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-import msgspec
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from msgspec.structs import replace
 
 import drf_flower.report.page  # noqa: F401 (matplotlib loads while Ray is starting, not after)
 from drf_flower.evaluation.split import Pair
+from drf_flower.experiments.dataset import Dataset
 from drf_flower.experiments.node import SEAT, TARGET
-from drf_flower.experiments.settings import Settings
+from drf_flower.experiments.run_config import resolved, study_of
 from drf_flower.forest.model import Forest
 from drf_flower.report.results import Results
 from drf_flower.runner import Trained, run
 from drf_flower.strategies.message import ForestStrategy
 from drf_flower.study import Study
 
-Outcome = tuple[Results, Forest | None]
+# It takes a Study, its Dataset, the Nodes and, by name, any options that are its own.
+Experiment = Callable[..., Trained]
 
 
 class _Strategy(ForestStrategy):
@@ -44,8 +46,8 @@ class Nodes:
         self._ids: list[int] = []
         self._seats: dict[int, ConfigRecord] = {}
         # Flower registers its nodes while the ServerApp is starting.
-        while (found := sorted(grid.get_node_ids())) != self._ids or not found:
-            self._ids = found
+        while (connected := sorted(grid.get_node_ids())) != self._ids or not connected:
+            self._ids = connected
             time.sleep(0.1)
 
     def __len__(self) -> int:
@@ -62,17 +64,15 @@ class Nodes:
         return self._grid.send_and_receive(messages, timeout=timeout) if messages else []
 
     def train(
-        self, sites: Mapping[str, Pair], methods: Sequence[str], **settings: Any
+        self, study: Study, sites: Mapping[str, Pair], methods: Sequence[str]
     ) -> dict[str, Forest]:
-        """Each method's forest. `settings` are those of a strategy."""
+        """The forest of each of `methods`, under the `study`'s settings, from the `sites`' rows."""
         if len(sites) > len(self):
             raise ValueError(
                 f"there are {len(sites)} sites but {len(self)} Flower nodes: pass "
                 f"--federation-config 'num-supernodes={len(sites)} client-resources-num-cpus=1'"
             )
-        strategy = _Strategy(
-            methods, evaluate=False, secure_sums=False, min_train_nodes=1, **settings
-        )
+        strategy = _Strategy(dataclasses.replace(study, methods=tuple(dict.fromkeys(methods))))
         with tempfile.TemporaryDirectory(prefix="drf-flower-") as folder:
             self._seats = {}
             for node, (site, (X, y)) in zip(self._ids, sites.items(), strict=False):
@@ -85,27 +85,41 @@ class Nodes:
         return strategy.forests
 
 
-def server_app(experiment: Callable[[Settings, Nodes], Outcome]) -> ServerApp:
-    """An app that runs the experiment, writes its folder and prints its table."""
+def _with_reading(forest: Forest, dataset: Dataset) -> Forest:
+    """So that prediction reads a file as training did."""
+    reading = dataset.table.reading if dataset.file else forest.schema.reading
+    return replace(forest, schema=replace(forest.schema, reading=reading))
+
+
+def _summary(results: Results) -> str:
+    return "\n".join(["", results.title, "", results.table(), "", *results.notes])
+
+
+def server_app(experiment: Experiment) -> ServerApp:
+    """An app that runs the `experiment`, writes its folder and prints its table."""
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
         logging.getLogger("flwr").setLevel(logging.WARNING)  # or every round logs a paragraph
         warnings.filterwarnings("ignore", "Tip: In future versions of Ray")  # it concerns GPUs
-        settings, nodes = Settings.of(context.run_config), Nodes(grid)
-        print(f"Running with {len(nodes)} Flower nodes ...", flush=True)
-        results, model = experiment(settings, nodes)
-        used = {**context.run_config, **msgspec.to_builtins(settings)}
-        results = replace(
-            results,
-            notes=[*(settings.table.notes if settings.data else ()), *results.notes],
-            settings={key: used[key] for key in context.run_config if used[key] != ""},
-            extra={**results.extra, "nodes": len(nodes), "flower_rounds": nodes.rounds},
-        )
-        if model and settings.data:  # so that prediction reads a file as training did
-            model = replace(model, schema=replace(model.schema, reading=settings.table.reading))
-        trained = Trained(results=results, forests={str(results.chosen): model} if model else {})
-        print(run(Study.of("all"), lambda _: trained, settings.out))
+        config = resolved(context.run_config)
+        study, options = study_of(config)
+
+        def carrier(study: Study) -> Trained:
+            dataset, nodes = Dataset(study), Nodes(grid)
+            source = f" on {dataset.file}" if dataset.file else ""
+            print(f"Running with {len(nodes)} Flower nodes{source} ...", flush=True)
+            trained = experiment(study, dataset, nodes, **options)
+            results = replace(
+                trained.results,
+                notes=[*(dataset.table.notes if dataset.file else ()), *trained.results.notes],
+                settings=config,
+                extra={**trained.results.extra, "nodes": len(nodes), "flower_rounds": nodes.rounds},
+            )
+            forests = {name: _with_reading(each, dataset) for name, each in trained.forests.items()}
+            return replace(trained, results=results, forests=forests)
+
+        print(run(study, carrier, config["out"], _summary))
 
     return app

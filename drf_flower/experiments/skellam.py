@@ -1,60 +1,81 @@
 """Global against local forests, as the classes grow uneven in the data and across the sites."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import pandas as pd
 
 from drf_flower import partition
-from drf_flower.evaluation.comparison import fit_alone, mean_of, score, site_forests
-from drf_flower.evaluation.split import Split
-from drf_flower.experiments.nodes import Nodes, Outcome
-from drf_flower.experiments.settings import Settings
-from drf_flower.report.imbalance import MU_GRID, Cell, figures
+from drf_flower.evaluation.baselines import fit_alone, site_forests
+from drf_flower.evaluation.comparison import mean_of, score, tested
+from drf_flower.evaluation.imbalance import walk_grid
+from drf_flower.evaluation.split import Pair, Split
+from drf_flower.experiments.dataset import Dataset
+from drf_flower.experiments.nodes import Nodes
+from drf_flower.report.imbalance import MU_GRID, figures
 from drf_flower.report.results import MethodResult, Results
+from drf_flower.runner import Trained
 from drf_flower.study import Study
 from drf_flower.synthetic import Synthetic
+from drf_flower.tasks.tally import Tally
 
 
-def _splits(settings: Settings, n_sites: int, mu_data: float) -> Iterator[Split]:
-    """One for each µ_partition. Generated rows are split 75/25, as in the paper."""
-    if settings.data:
-        yield from (settings.split(n_sites, "skellam", mu) for mu in MU_GRID)
-        return
-    data, cut = (
-        Synthetic(settings.features, mu=mu_data, seed=settings.seed),
-        settings.samples * 3 // 4,
-    )
-    features, targets = data.rows(range(settings.samples))
-    X, y = pd.DataFrame(features, columns=data.schema.names), pd.Series(targets)
-    for mu in MU_GRID:
-        parts = partition.skellam(y[:cut], n_sites, mu, settings.seed)
-        sites = {str(site): (X.iloc[rows], y.iloc[rows]) for site, rows in enumerate(parts)}
-        yield Split("classification", sites, (X[:0], y[:0]), {"": (X[cut:], y[cut:])})
+def _dealt(rows: Pair, n_sites: int, mu: float, study: Study) -> Split:
+    """Generated rows are split 75/25, as in the paper, and none validate."""
+    (X, y), cut = rows, len(rows[1]) * 3 // 4
+    parts = partition.skellam(y[:cut], n_sites, mu, study.seed)
+    sites = {str(site): (X.iloc[at], y.iloc[at]) for site, at in enumerate(parts)}
+    return Split(study.task.name, sites, (X[:0], y[:0]), {"": (X[cut:], y[cut:])})
 
 
-def imbalance_grid(settings: Settings, nodes: Nodes) -> Outcome:
-    cells, merged, single, pooled = [], [], [], []
-    for mu_data in (math.inf,) if settings.data else MU_GRID:
-        for mu, split in zip(MU_GRID, _splits(settings, len(nodes), mu_data), strict=True):
-            forest = nodes.train(split.train, ["all"], **settings.training)["all"]
-            whole = score(split, forest, split.all_test)
-            local = [score(split, own, split.all_test) for own in site_forests(forest).values()]
-            cells.append(Cell.of(mu_data, mu, whole, local))
-            merged.append(MethodResult(tally=whole, trees=len(forest.trees)))
-            single += [MethodResult(tally=own, trees=settings.n_estimators) for own in local]
-        plan = Study.of("all", **{**settings.training, "n_estimators": len(forest.trees)})
-        central = score(split, fit_alone(split.all_train, plan), split.all_test)
-        pooled.append(MethodResult(tally=central, trees=plan.n_trees))
+def imbalance_grid(
+    study: Study, dataset: Dataset, nodes: Nodes, samples: int = 0, features: int = 0
+) -> Trained:
+    """Train the `study` across the `nodes` in each cell of the grid.
+
+    The rows are the `dataset`'s file if it has one, or else `samples` × `features` generated ones.
+    """
+    if not (dataset.file or (samples and features)):
+        raise ValueError("generated rows need samples and features, each from 1")
+    merged: list[MethodResult] = []
+    single: list[MethodResult] = []
+    pooled: list[MethodResult] = []
+    classes: Sequence[object] = ()
+
+    @functools.lru_cache(maxsize=1)
+    def generated(mu_data: float) -> Pair:
+        source = Synthetic(features, mu=mu_data, seed=study.seed)
+        values, targets = source.rows(range(samples))
+        return pd.DataFrame(values, columns=source.schema.names), pd.Series(targets)
+
+    def score_cell(mu_data: float, mu_partition: float) -> tuple[Tally, list[Tally]]:
+        nonlocal classes
+        if dataset.file:
+            split = dataset.split(len(nodes), "skellam", mu_partition)
+        else:
+            split = _dealt(generated(mu_data), len(nodes), mu_partition, study)
+        classes, forest = split.classes, nodes.train(study, split.train, ["all"])["all"]
+        whole = score(split, forest, split.all_test)
+        local = [score(split, part, split.all_test) for part in site_forests(forest).values()]
+        merged.append(MethodResult(tally=whole, trees=len(forest.trees)))
+        single.extend(MethodResult(tally=tally, trees=study.n_trees) for tally in local)
+        if mu_partition == MU_GRID[-1]:  # pooled rows are the same under every partition
+            as_large = dataclasses.replace(study, n_estimators=len(forest.trees))
+            pooled.append(tested(split, fit_alone(split.all_train, as_large)))
+        return whole, local
+
+    cells = walk_grid((math.inf,) if dataset.file else MU_GRID, MU_GRID, score_cell)
     notes = [f"The table has means over the {len(cells)} cells; the report's heat maps show each."]
-    if settings.data:
+    if dataset.file:
         notes.append("Only µ partition varies: µ data ∞ stands for the file's own class shares.")
-    source = settings.source if settings.data else "generated rows"
+    source = dataset.name if dataset.file else "generated rows"
     results = Results(
         title=f"Class imbalance: {len(nodes)} sites, {source}",
         methods={"all": mean_of(merged), "mean_site": mean_of(single), "pooled": mean_of(pooled)},
-        figures=figures(cells, split.classes),
+        figures=figures(cells, classes),
         notes=notes,
         extra={"cells": cells},
     )
-    return results, None
+    return Trained(results=results)

@@ -69,7 +69,7 @@ class FlowerCarrier(ABC):
 
     def __init__(
         self,
-        methods: str | Sequence[str] | None,
+        methods: str | Sequence[str] | Study | None,
         settings: dict[str, Any],
         *,
         out: str | os.PathLike[str] | None,
@@ -81,10 +81,20 @@ class FlowerCarrier(ABC):
         fit_metrics_aggregation_fn: MetricsAggregationFn | None,
         evaluate_metrics_aggregation_fn: MetricsAggregationFn | None,
     ) -> None:
-        least = min_fit_clients or settings.pop("min_sites", min(2, min_available_clients or 2))
-        evaluate = settings.get("epsilon") is None
-        defaults: dict[str, Any] = {"evaluate": evaluate, "secure_sums": True, "min_sites": least}
-        self.study = Study.of(methods or self.methods, **defaults | settings)
+        if isinstance(methods, Study):
+            if settings or min_fit_clients:
+                raise TypeError("a Study holds all its settings, so no others can be given")
+            self.study, least = methods, methods.min_sites
+        else:
+            usual = min(2, min_available_clients or 2)
+            least = min_fit_clients or settings.pop("min_sites", usual)
+            evaluate = settings.get("epsilon") is None
+            defaults: dict[str, Any] = {
+                "evaluate": evaluate,
+                "secure_sums": True,
+                "min_sites": least,
+            }
+            self.study = Study.of(methods or self.methods, **defaults | settings)
         self.out, self.timeout = out, timeout
         self._least_nodes = max(min_available_clients or 0, min_evaluate_clients or 0, least)
         self._accept_failures = accept_failures

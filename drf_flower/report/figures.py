@@ -9,6 +9,8 @@ from drf_flower.report.wording import cell
 
 
 class Table(msgspec.Struct, frozen=True, tag=True):
+    """`rows` of values under the headings in `columns`, with a `title` and a `caption`."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
@@ -49,6 +51,8 @@ class HeatMap(msgspec.Struct, frozen=True, tag=True):
 
 
 class Bars(msgspec.Struct, frozen=True, tag=True):
+    """A bar for each of `values`, on an axis called `label`. All but `highlight` are faded."""
+
     title: str
     label: str
     values: Mapping[str, float]

@@ -8,13 +8,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from drf_flower.methods import METHODS
 from drf_flower.report import wording
 from drf_flower.report.confusion import confusion_map
 from drf_flower.report.figures import Bars, Figure, Lines, Table
 from drf_flower.report.plots import image
 from drf_flower.report.results import MethodResult, Results, site_summaries
+from drf_flower.tasks import TASKS
 from drf_flower.tasks.class_tally import ClassTally
-from drf_flower.tasks.tally import Estimate, combine
+from drf_flower.tasks.tally import Estimate, Tally, combine
 
 _TOP_FEATURES = 20
 _TOP_MISTAKES = 10
@@ -33,9 +35,11 @@ _TEMPLATES.filters.update(
 
 
 def render(results: Results) -> str:
+    """The page for `results`, with its styles and images inside it."""
     name, method = results.subject()
-    summary, sites = method.summary(), site_summaries(method)
-    key = "rmse" if any("rmse" in m.summary() for m in results.methods.values()) else "accuracy"
+    summary, sites = method.summary(), site_summaries(results)
+    tally_type = _tally_type(results)
+    summaries = {method.name: method.summary for method in METHODS.values()}
     verdicts = {name: _verdict(site) for name, site in sites.items() if "federated" in site}
     bounds = [max(-gain.low, gain.high) for site in sites.values() if (gain := site.get("gain"))]
     return _TEMPLATES.get_template("page.html").render(
@@ -43,10 +47,13 @@ def render(results: Results) -> str:
         name=name,
         record=method.training,
         summary=summary,
-        key=key,
+        key=tally_type.headline_metric,
+        second=tally_type.second_metric,
+        is_error=tally_type.headline_is_error,
+        methods=METHODS,
         metric_names=wording.METRIC_NAMES,
-        meanings=wording.METHOD_MEANINGS,
-        chart=_chart(results, key),
+        meanings=summaries | wording.BASELINE_MEANINGS,
+        chart=_chart(results, tally_type),
         sites=sites,
         verdicts=verdicts,
         verdict_counts=Counter(verdicts.values()),
@@ -57,6 +64,13 @@ def render(results: Results) -> str:
     )
 
 
+def _tally_type(results: Results) -> type[Tally]:
+    """That of the task which was scored. Any will do for a run without scores."""
+    reported = {key for method in results.methods.values() for key in method.summary()}
+    tally_types = (task.tally_type for task in TASKS.values())
+    return max(tally_types, key=lambda tally_type: tally_type.headline_metric in reported)
+
+
 def _verdict(site: dict[str, Any]) -> str:
     gain: Estimate | None = site["gain"]
     if gain is None:
@@ -64,15 +78,16 @@ def _verdict(site: dict[str, Any]) -> str:
     return "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unclear"
 
 
-def _chart(results: Results, key: str) -> Bars | None:
-    found = {name: s for name, m in results.methods.items() if key in (s := m.summary())}
-    if len(found) < 2:
+def _chart(results: Results, tally_type: type[Tally]) -> Bars | None:
+    key = tally_type.headline_metric
+    scored = {name: s for name, m in results.methods.items() if key in (s := m.summary())}
+    if len(scored) < 2:
         return None
-    intervals = {name: (i.low, i.high) for name, s in found.items() if (i := s.get("interval"))}
+    intervals = {name: (i.low, i.high) for name, s in scored.items() if (i := s.get("interval"))}
     return Bars(
         f"{wording.METRIC_NAMES[key]} of each method",
-        "RMSE (lower is better)" if key == "rmse" else "Accuracy",
-        {name: summary[key] for name, summary in found.items()},
+        wording.METRIC_NAMES[key] + " (lower is better)" * tally_type.headline_is_error,
+        {name: summary[key] for name, summary in scored.items()},
         intervals,
         results.chosen,
         "Black lines are 95% intervals." if intervals else "",

@@ -1,4 +1,4 @@
-"""What one run found, and the folder that it is written to."""
+"""What one run summary, and the folder that it is written to."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,8 +26,12 @@ _TERMINAL_METRICS = (
 class MethodResult(msgspec.Struct, frozen=True, kw_only=True):
     """One row of the comparison.
 
-    Without a `tally`, the sites' `evaluations` are combined; `trees` defaults to `training`'s.
-    `scores` are metrics that no tally gives, such as a mean over sites.
+    Args:
+        tally: Its counts on the test rows. By default, those of `evaluations` together.
+        scores: Metrics that no tally gives, such as a mean over sites.
+        trees: The forest's size. By default, that in `training`.
+        training: What it cost, if it was trained across sites.
+        evaluations: Each site's counts.
     """
 
     tally: Tally | None = None
@@ -37,41 +41,53 @@ class MethodResult(msgspec.Struct, frozen=True, kw_only=True):
     evaluations: Mapping[str, Evaluation[Any]] = {}
 
     def counts(self) -> Tally | None:
+        """The tally of all test rows, if any were scored."""
         parts = [site.federated for site in self.evaluations.values()]
         return self.tally or (combine(parts) if parts else None)
 
     def summary(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        """Its metrics and costs, as results.json has them."""
+        summary: dict[str, Any] = {}
         if counts := self.counts():
-            found = {**counts.metrics(), "test_rows": counts.rows, "interval": counts.headline()}
+            summary = {**counts.metrics(), "test_rows": counts.rows, "interval": counts.headline()}
         if record := self.training:
-            found |= {
+            summary |= {
                 "trees": sum(record.trees_per_site) or None,
                 "rounds": record.rounds,
                 "bytes_sent": sum(record.upload_bytes),
                 "epsilon": record.epsilon,
                 "delta": record.delta,
             }
-        found |= {**self.scores, "trees": self.trees or found.get("trees")}
-        return {key: value for key, value in found.items() if value is not None}
+        summary |= {**self.scores, "trees": self.trees or summary.get("trees")}
+        return {key: value for key, value in summary.items() if value is not None}
 
 
 class Results(msgspec.Struct, frozen=True, kw_only=True):
     """Any kind of run. The page has a section for each part that is filled in.
 
-    `chosen` names the method that the page describes in detail (by default the only one),
-    `classes` its labels in index order, and `importances` its features. `extra` holds further
-    top-level keys for results.json.
+    Args:
+        title: The page's heading.
+        methods: The rows of the comparison.
+        chosen: The method that the page describes in detail; by default the only one.
+        classes: Its labels, in index order.
+        site_classes: Each site's labels, where the run knows more than the sites told.
+        importances: Its features.
+        figures: Further figures and tables.
+        notes: Remarks, shown at the end.
+        warnings: Those shown at the top.
+        settings: What the run was given.
+        extra: Further top-level keys for results.json.
     """
 
     title: str
     methods: Mapping[str, MethodResult] = {}
     chosen: str | None = None
     classes: Sequence[Any] = ()
+    site_classes: Mapping[str, Sequence[Any]] = {}
     importances: Mapping[str, float] = {}
     figures: Sequence[Figure | Table] = ()
     notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()  # shown at the top
+    warnings: Sequence[str] = ()
     settings: Mapping[str, Any] = {}
     extra: Mapping[str, Any] = {}
 
@@ -85,11 +101,12 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         return name, MethodResult() if name is None else self.methods[name]
 
     def all_notes(self) -> list[str]:
+        """The run's notes and those of its methods, each once."""
         records = [method.training for method in self.methods.values() if method.training]
         return list(dict.fromkeys([*self.notes, *(note for r in records for note in r.notes)]))
 
     def comparison(self, shown: Sequence[str] = tuple(METRIC_NAMES)) -> Table:
-        """The methods side by side, without the columns that none of them fills."""
+        """The methods side by side, with those of the `shown` metrics that any of them has."""
         summaries = {name: method.summary() for name, method in self.methods.items()}
         headings = {key: METRIC_NAMES[key] for key in shown}
         headings |= {
@@ -98,10 +115,10 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             "rounds": "Rounds",
             "bytes_sent": "Bytes sent",
         }
-        keys = [key for key in headings if any(key in found for found in summaries.values())]
+        keys = [key for key in headings if any(key in summary for summary in summaries.values())]
         rows = [
-            [name, *((size if key == "bytes_sent" else cell)(found.get(key)) for key in keys)]
-            for name, found in summaries.items()
+            [name, *((size if key == "bytes_sent" else cell)(summary.get(key)) for key in keys)]
+            for name, summary in summaries.items()
         ]
         return Table("Methods compared", ["Method", *(headings[key] for key in keys)], rows)
 
@@ -117,7 +134,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             "title": self.title,
             "chosen": name,
             "methods": {name: method.summary() for name, method in self.methods.items()},
-            "sites": site_summaries(method),
+            "sites": site_summaries(self),
             "left_out": record.left_out if record else {},
             "cut_short": record.cut_short if record else False,
             "classes": list(self.classes),
@@ -131,14 +148,15 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         }
 
 
-def site_summaries(method: MethodResult) -> dict[str, dict[str, Any]]:
-    """What each site holds, gave and gained."""
+def site_summaries(results: Results) -> dict[str, dict[str, Any]]:
+    """What each site holds, gave and gained, under the method that `results` describe."""
+    _, method = results.subject()
     record = method.training or Federation(method="")
     sites: dict[str, dict[str, Any]] = {name: {} for name in record.sites}
     for key, values in (("trees", record.trees_per_site), ("bytes_sent", record.upload_bytes)):
         for site, value in zip(sites.values(), values, strict=False):
             site[key] = value
-    for name, labels in record.site_classes.items():
+    for name, labels in (results.site_classes or record.site_classes).items():
         sites.setdefault(name, {})["classes"] = list(labels)
     for name, evaluation in method.evaluations.items():
         sites.setdefault(name, {}).update(

@@ -18,15 +18,7 @@ METRIC_NAMES = {
     "r2": "R²",
 }
 
-METHOD_MEANINGS = {
-    "rf_s_dts_a": "each site's most accurate trees",
-    "rf_s_dts_wa": "each site's best trees, by accuracy weighted by recall",
-    "rf_s_dts_a_all": "the most accurate trees, from whichever site",
-    "rf_s_dts_wa_all": "the best trees from whichever site, by accuracy weighted by recall",
-    "all": "every tree of every site",
-    "refit": "the sites' trees, with leaves set from all sites' sums",
-    "joint": "trees grown together from all sites' sums",
-    "private": "shared trees filled with noisy sums, under differential privacy",
+BASELINE_MEANINGS = {
     "mean_site": "each site's own forest on all sites' test rows, averaged over sites",
     "best_site": "the own forest of the site that did best on the validation rows",
     "pooled": "one forest on all rows in one place, which is what sharing the rows would give",
@@ -34,7 +26,7 @@ METHOD_MEANINGS = {
 
 
 def cell(value: Any) -> str:
-    """One value of a table, with no character that a terminal or an SVG file would act on."""
+    """One `value` of a table, with no character that a terminal or an SVG file would act on."""
     if value is None or value != value:
         return "–"
     if isinstance(value, Real) and not isinstance(value, bool):
@@ -46,18 +38,19 @@ def cell(value: Any) -> str:
 
 
 def size(n_bytes: int | None) -> str:
+    """`n_bytes` with a unit, such as 1.5 kB."""
     return cell(None) if n_bytes is None else decimal(n_bytes)
 
 
 def some(values: Sequence[Any], most: int = 8) -> str:
-    """The start of a list, short enough for one line."""
+    """The first `most` of `values`, short enough for one line."""
     texts = [cell(str(value)) for value in values[:most]]
     shown = ", ".join(text if len(text) <= 30 else f"{text[:29]}…" for text in texts)
     return f"{shown} and {len(values) - most:,} more" if len(values) > most else shown or "none"
 
 
 def holding(held: Sequence[Any], classes: Sequence[Any]) -> str:
-    """A site's classes, by naming those it has or, where that is much shorter, those it lacks."""
+    """Which of all `classes` are `held` or, where that is much shorter, which are not."""
     names = dict.fromkeys(map(str, held))
     lacking = [str(label) for label in classes if str(label) not in names]
     if len(names) > 8 and len(names) + len(lacking) == len(classes) < 1.5 * len(names):

@@ -53,6 +53,7 @@ class ClassTally(Tally, frozen=True, kw_only=True):
     """
 
     headline_metric = "accuracy"
+    second_metric = "auc"
     output_dimensions = 2
 
     correct: int

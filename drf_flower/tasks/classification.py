@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from drf_flower.compiled import Array, kernel
-from drf_flower.table.columns import as_text
+from drf_flower.table.columns import Label, as_text
 from drf_flower.table.labels import factorize, positions
 from drf_flower.tasks.class_tally import ClassTally
 from drf_flower.tasks.task import NodeTargets, Reached, Task, TreeScores
@@ -34,6 +34,13 @@ class Classification(Task, frozen=True):
     def of(cls, y: Any, floor: int = 1) -> Self:
         classes, codes = factorize(y)
         return cls(tuple(classes[np.bincount(codes) >= floor].tolist()))
+
+    @classmethod
+    def count_labels(cls, y: Any) -> dict[Label, int]:
+        if not len(y):
+            return {}
+        classes, codes = factorize(y)
+        return dict(zip(classes.tolist(), np.bincount(codes).tolist(), strict=True))
 
     def check(self) -> None:
         if not self.classes:

@@ -26,6 +26,8 @@ class ErrorTally(Tally, frozen=True):
     """
 
     headline_metric = "rmse"
+    second_metric = "r2"
+    headline_is_error = True
     output_dimensions = 1
 
     loss_squares: float = 0.0

@@ -30,6 +30,8 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
     headline_metric: ClassVar[str]  # the key in `metrics` that reports lead with
+    second_metric: ClassVar[str]  # the one that they show beside it
+    headline_is_error: ClassVar[bool] = False  # lower is better, in the target's units
     output_dimensions: ClassVar[int]
 
     rows: int = 0

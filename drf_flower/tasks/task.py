@@ -61,6 +61,11 @@ class Task(msgspec.Struct, frozen=True):
         """
         raise NotImplementedError
 
+    @classmethod
+    def count_labels(cls, y: Any) -> dict[Label, int]:
+        """The rows of each label in `y`, in order. A task without labels counts none."""
+        return {}
+
     def check(self) -> None:
         """Raise ValueError unless a forest can be trained for this task as it stands."""
         raise NotImplementedError

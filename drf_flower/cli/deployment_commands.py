@@ -3,13 +3,13 @@
 import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from typer import Argument, Option
 
-from drf_flower.cli.options import reads_files
-from drf_flower.table.reading import Reading
+from drf_flower.command_line import with_options
+from drf_flower.options import READING, SITE
 
 
 def init(
@@ -25,65 +25,42 @@ def init(
     print(write_project(folder, host, port, superlink_port, sites))
 
 
-@reads_files()
+@with_options(
+    [*READING, "task", *SITE],
+    required=["target"],
+    helps={
+        "task": "What to check the target for.",
+        "out": "Keep each run's final model in this file.",
+        "epsilon": "Answer only private runs, up to this total ε.",
+        "delta": "The total δ of that budget; by default 1e-6.",
+        "schema": "The public schema, for a budget.",
+    },
+)
 def site(
     file: Annotated[Path, Argument(metavar="FILE", help="This site's rows.")],
     superlink: Annotated[str, Option(metavar="HOST:PORT", help="The coordinator's address.")],
-    reading: Reading,
+    given: dict[str, Any],
     ca: Annotated[Path | None, Option(help="The coordinator's ca.crt.")] = None,
-    name: Annotated[str, Option(help="This site's name in reports; else a pseudonym.")] = "",
     key: Annotated[Path | None, Option(help="This site's key, made on first use.")] = None,
-    out: Annotated[Path | None, Option(help="Keep each run's final model in this file.")] = None,
-    task: Annotated[str, Option(help="What to check the target for.")] = "classification",
-    allow: Annotated[
-        list[str] | None,
-        Option(
-            metavar="refit|joint",
-            help="Also answer this method. From its sums the coordinator can rebuild the pooled "
-            "rows to bin precision.",
-        ),
-    ] = None,
-    plain_sums: Annotated[
-        bool, Option("--plain-sums", help="Send those sums even if they show this site's own rows.")
-    ] = False,
-    leaf_floor: Annotated[
-        int | None, Option(help="The fewest rows behind a leaf, a name or a count.  [default: 5]")
-    ] = None,
-    keep_column: Annotated[
-        list[str] | None, Option(metavar="COL", help="Use a column that looks like an identifier.")
-    ] = None,
-    epsilon: Annotated[
-        float | None, Option(help="Answer only private runs, up to this total ε.")
-    ] = None,
-    delta: Annotated[float, Option(help="The total δ of that budget.")] = 1e-6,
-    schema: Annotated[Path | None, Option(help="The public schema, for a budget.")] = None,
 ) -> None:
     """Take part in a coordinator's runs, running none of its code."""
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")  # read when Flower is imported
     from drf_flower.deployment.certificates import write_node_keys
     from drf_flower.deployment.disclosure import disclosure
-    from drf_flower.deployment.site_app import SiteSettings, client_app
+    from drf_flower.deployment.site_app import client_app, open_client, site_name
     from drf_flower.flower.supernode import check_address, run_supernode
+    from drf_flower.study import DEFAULT_TASK
+    from drf_flower.tasks import find_task
 
     check_address(superlink)
-    settings = SiteSettings(
-        data=str(file),
-        name=name,
-        out=str(out) if out else None,
-        allow=tuple(allow or ()),
-        plain_sums=plain_sums,
-        leaf_floor=leaf_floor,
-        keep_column=tuple(keep_column or ()),
-        epsilon=epsilon,
-        delta=delta,
-        schema=str(schema) if schema else None,
-    )
+    task = find_task(given.pop("task", DEFAULT_TASK))
+    given["data"] = str(file)
     # Read once: whatever happens to the file, every round sees the same rows.
-    client, notes = settings.open(reading)
-    own = client.make_site(settings.site_name)
-    print(*notes, disclosure(own, task), sep="\n")
-    print(f"Each reply is logged in {own.policy.file('replies.jsonl')}", flush=True)
-    key = key or own.policy.file(f"{quote(own.name, safe='')}.key")
+    client, notes = open_client(given)
+    this_site = client.make_site(site_name(given))
+    print(*notes, disclosure(this_site, task), sep="\n")
+    print(f"Each reply is logged in {this_site.policy.file('replies.jsonl')}", flush=True)
+    key = key or this_site.policy.file(f"{quote(this_site.name, safe='')}.key")
     if not key.exists():
         print(
             f"\nMade this site's key, {key}, which stays here.\n"
