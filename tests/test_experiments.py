@@ -166,6 +166,13 @@ def test_skellam_on_a_file_varies_only_the_partition(wine, tmp_path):
     assert cells == [("inf", mu) for mu in ("inf", "10", "5", "2", "1", "0.5")]
 
 
+def test_skellam_keeps_classes_that_a_small_sample_lacks(tmp_path):
+    changes = {"samples": 120, "features": 20, "n_estimators": 1}
+    results, _ = outcome(skellam.imbalance_grid, 2, tmp_path, **changes)
+    confusions = [figure for figure in results.figures if "forest: " in figure.title]
+    assert [list(figure.rows) for figure in confusions] == [list(range(10))] * 4
+
+
 @pytest.mark.parametrize(
     ("module", "absent"),
     [("experiments.node", ["sklearn", "matplotlib"]), ("evaluation.comparison", ["flwr"])],

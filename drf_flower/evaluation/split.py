@@ -86,12 +86,14 @@ class Split(msgspec.Struct, frozen=True, dict=True):
         train: Each site's training rows.
         validation: The rows on which choices are made, pooled.
         test: Each site's test rows.
+        declared: The task with its classes, if those are known apart from the rows.
     """
 
     task: str
     train: dict[str, Pair]
     validation: Pair
     test: dict[str, Pair]
+    declared: Task | None = None
 
     @classmethod
     def of_sites(cls, sites: Mapping[str, Pair], task: str, seed: int) -> Self:
@@ -162,6 +164,8 @@ class Split(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def target(self) -> Task:
         """The task with the classes of all rows, of which a forest may know only some."""
+        if self.declared is not None:
+            return self.declared
         parts = [y for _, y in (*self.train.values(), self.validation, self.all_test) if len(y)]
         return find_task(self.task).of(pd.concat(parts))
 

@@ -36,6 +36,7 @@ def _clients(folder: Path) -> dict[Path, ForestClient]:
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
+    """Answer the `message` in its `context`, as the site that its seat names."""
     seat: Any = message.content[SEAT]
     file = Path(seat["file"])
     clients = _clients(file.parent)

@@ -39,7 +39,7 @@ class _Strategy(ForestStrategy):
 
 
 class Nodes:
-    """Flower's nodes. A strategy sees only those that hold a site, so spare ones sit out."""
+    """The nodes of a `grid`. Strategies see only those that hold a site, so others sit out."""
 
     def __init__(self, grid: Grid) -> None:
         self._grid, self.rounds = grid, 0
@@ -54,9 +54,11 @@ class Nodes:
         return len(self._ids)
 
     def get_node_ids(self) -> list[int]:
+        """As Grid's, for the nodes that hold a site."""
         return list(self._seats)
 
     def send_and_receive(self, messages: Sequence[Message], timeout: float) -> Iterable[Message]:
+        """As Grid's. Each of the `messages` also tells its node where its rows are."""
         for message in messages:
             seat = self._seats[message.metadata.dst_node_id]
             message.content = RecordDict({**message.content, SEAT: seat})

@@ -20,14 +20,16 @@ from drf_flower.runner import Trained
 from drf_flower.study import Study
 from drf_flower.synthetic import Synthetic
 from drf_flower.tasks.tally import Tally
+from drf_flower.tasks.task import Task
 
 
-def _dealt(rows: Pair, n_sites: int, mu: float, study: Study) -> Split:
+def _dealt(rows: Pair, task: Task, n_sites: int, mu: float, seed: int) -> Split:
     """Generated rows are split 75/25, as in the paper, and none validate."""
     (X, y), cut = rows, len(rows[1]) * 3 // 4
-    parts = partition.skellam(y[:cut], n_sites, mu, study.seed)
+    parts = partition.skellam(y[:cut], n_sites, mu, seed)
     sites = {str(site): (X.iloc[at], y.iloc[at]) for site, at in enumerate(parts)}
-    return Split(study.task.name, sites, (X[:0], y[:0]), {"": (X[cut:], y[cut:])})
+    # A rare class may have no row in one cell, and must keep its index there.
+    return Split(task.name, sites, (X[:0], y[:0]), {"": (X[cut:], y[cut:])}, task)
 
 
 def imbalance_grid(
@@ -45,17 +47,18 @@ def imbalance_grid(
     classes: Sequence[object] = ()
 
     @functools.lru_cache(maxsize=1)
-    def generated(mu_data: float) -> Pair:
+    def generated(mu_data: float) -> tuple[Pair, Task]:
         source = Synthetic(features, mu=mu_data, seed=study.seed)
         values, targets = source.rows(range(samples))
-        return pd.DataFrame(values, columns=source.schema.names), pd.Series(targets)
+        rows = pd.DataFrame(values, columns=source.schema.names), pd.Series(targets)
+        return rows, source.schema.task
 
     def score_cell(mu_data: float, mu_partition: float) -> tuple[Tally, list[Tally]]:
         nonlocal classes
         if dataset.file:
             split = dataset.split(len(nodes), "skellam", mu_partition)
         else:
-            split = _dealt(generated(mu_data), len(nodes), mu_partition, study)
+            split = _dealt(*generated(mu_data), len(nodes), mu_partition, study.seed)
         classes, forest = split.classes, nodes.train(study, split.train, ["all"])["all"]
         whole = score(split, forest, split.all_test)
         local = [score(split, part, split.all_test) for part in site_forests(forest).values()]

@@ -25,7 +25,13 @@ class Table(msgspec.Struct, frozen=True, tag=True):
 
 
 class Lines(msgspec.Struct, frozen=True, tag=True):
-    """`series` maps a name to (x, y) points. Those in `dashed` are references, such as an ideal."""
+    """A line chart.
+
+    Args:
+        series: The (x, y) points of each line, by name.
+        dashed: The lines that are references, such as an ideal.
+        log_x: With `log_y`, which axes are logarithmic.
+    """
 
     title: str
     x_label: str

@@ -36,7 +36,7 @@ _MAX_LABEL = 28
 
 
 def image(figure: Figure) -> str:
-    """The figure as an SVG data URI."""
+    """The `figure` as an SVG data URI."""
     svg = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # The browser draws the text, in its own fonts.

@@ -83,7 +83,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     methods: Mapping[str, MethodResult] = {}
     chosen: str | None = None
     classes: Sequence[Any] = ()
-    site_classes: Mapping[str, Sequence[Any]] = {}
+    site_classes: Mapping[str, Sequence[Any]] | None = None
     importances: Mapping[str, float] = {}
     figures: Sequence[Figure | Table] = ()
     notes: Sequence[str] = ()
@@ -156,7 +156,8 @@ def site_summaries(results: Results) -> dict[str, dict[str, Any]]:
     for key, values in (("trees", record.trees_per_site), ("bytes_sent", record.upload_bytes)):
         for site, value in zip(sites.values(), values, strict=False):
             site[key] = value
-    for name, labels in (results.site_classes or record.site_classes).items():
+    held = record.site_classes if results.site_classes is None else results.site_classes
+    for name, labels in held.items():
         sites.setdefault(name, {})["classes"] = list(labels)
     for name, evaluation in method.evaluations.items():
         sites.setdefault(name, {}).update(
