@@ -11,7 +11,7 @@ from flwr.app import Context, Message, MessageType
 from flwr.client import Client, NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from drf_flower.federation import protocol
+from drf_flower.federation.approval import Approval, Approvals
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
 from drf_flower.federation.spending import Engine, OwnPrivacy
@@ -24,6 +24,7 @@ from drf_flower.privacy.budget import DEFAULT_DELTA, Privacy
 from drf_flower.privacy.diffprivlib_forest import require_diffprivlib
 from drf_flower.privacy.sketch import check_schema
 from drf_flower.schema import Schema
+from drf_flower.study import Study
 from drf_flower.table.reading import Reading
 
 
@@ -48,6 +49,10 @@ class ForestClient(NumPyClient):
         name: The site's name. The default is the node config's `name` or `partition-id`, or else
             a pseudonym.
         policy: What may leave. The default is `SitePolicy.guarded()`.
+        group: The column of X that names each row's person. It is no feature.
+        study: The study to take part in, which lists the site's name. The site then answers that
+            study alone. Passing it approves it once; `approve` does so again.
+        key: With `study`, the file of the site's private key.
         estimator: A scikit-learn forest to grow this site's trees with.
         out: A file in which to keep the final model.
         reading: How the rows were read, for `drf-flower predict` to repeat.
@@ -61,16 +66,40 @@ class ForestClient(NumPyClient):
         *,
         name: str | int | None = None,
         policy: SitePolicy | None = None,
+        group: str | None = None,
+        study: Study | None = None,
+        key: str | os.PathLike[str] | None = None,
         estimator: Any = None,
         out: str | os.PathLike[str] | None = None,
         reading: Reading | None = None,
         n_jobs: int | None = -1,
     ) -> None:
         self._name, self._table, self._policy = name, (X, y), policy or SitePolicy.guarded()
-        self._options = {"estimator": estimator, "out": out, "reading": reading, "n_jobs": n_jobs}
+        self._options: dict[str, Any] = {"estimator": estimator, "out": out, "n_jobs": n_jobs}
+        self._options |= {"reading": reading, "group": study.group if study else group}
+        self._approvals: Approvals | None = None
+        if (study is None) != (key is None):
+            raise ValueError("study and key go together")
+        if study and key:
+            self._approvals = Approvals(study, key, X, y, self._policy)
+            self._name, self._policy = self._approvals.name, self._approvals.policy
         self._own_privacy: OwnPrivacy | None = None
         self._sites: dict[bool, Site] = {}  # by whether the run is private
         self._handled_context: Context | None = None  # set while `handle` runs
+
+    def approve(self) -> None:
+        """Approve the study again: after the rows changed, or another site approved it anew."""
+        if not self._approvals:
+            raise ValueError("only a client with a study can approve it")
+        self._approvals.approve()
+        self._sites.clear()
+
+    def _approval(self) -> Approval | None:
+        if not (approvals := self._approvals):
+            return None
+        if approval := approvals.current() if approvals.count else approvals.approve():
+            return approval
+        raise ValueError("the rows have changed since the study was approved: call approve()")
 
     def make_site(self, name: str | int | None, private: bool = False) -> Site:
         """The site under `name`, or with None under a pseudonym, for a run `private` or not."""
@@ -84,11 +113,12 @@ class ForestClient(NumPyClient):
             *self._table,
             self._policy,
             METHODS,
+            approval=self._approval(),
             own_privacy=self._own_privacy,
             **self._options,
         )
 
-    def _respond(self, request: Packet) -> tuple[protocol.Message, Packet]:
+    def _respond(self, request: Packet) -> tuple[Site, Packet]:
         context = self._handled_context or internals.classic_context()
         private = _is_private(request)
         if private not in self._sites:
@@ -98,12 +128,12 @@ class ForestClient(NumPyClient):
             self._sites[private] = self.make_site(name, private)
         site = self._sites[private]
         if context is None:
-            return site.respond(request)
+            return site, site.reply(request)
         # Each message may meet a new process, so the run's state lives in the context.
         site.load_state(kept_state(context))
-        response = site.respond(request)
+        answer = site.reply(request)
         keep_state(context, site.save_state())
-        return response
+        return site, answer
 
     def to_client(self) -> Client:
         """What the `client_fn` of a classic ClientApp returns."""
@@ -126,8 +156,8 @@ class ForestClient(NumPyClient):
 
         The loss is its mean squared error on the site's test rows.
         """
-        reply, answer = self._respond(packet_from(parameters, config))
-        if not isinstance(reply, protocol.Evaluation) or not reply.federated.rows:
+        site, answer = self._respond(packet_from(parameters, config))
+        if not site.scores or not (reply := site.scores.sent) or not reply.federated.rows:
             return 0.0, 0, scalars_of(answer)
         counts = reply.federated
         return counts.loss / counts.rows, counts.rows, {**counts.metrics(), **scalars_of(answer)}

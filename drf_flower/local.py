@@ -24,9 +24,12 @@ Tables = Sequence[tuple[Any, Any]] | Mapping[str, tuple[Any, Any]]
 
 
 def make_sites(
-    tables: Tables, policy: SitePolicy | Sequence[SitePolicy] | None, n_jobs: int | None
+    tables: Tables,
+    policy: SitePolicy | Sequence[SitePolicy] | None,
+    n_jobs: int | None,
+    group: str | None = None,
 ) -> list[Site]:
-    """Sites for `tables` and `policy` as `federate` takes them. They share `n_jobs` by size."""
+    """Sites for `tables`, `policy` and `group` as `federate` takes them. They share `n_jobs`."""
     named: dict[Any, tuple[Any, Any]] = dict(
         tables.items() if isinstance(tables, Mapping) else enumerate(tables)
     )
@@ -39,7 +42,16 @@ def make_sites(
         raise ValueError(f"there are {len(named)} sites but {len(policies)} policies")
     threads_per_row = count_threads(n_jobs) / max(1, sum(len(X) for X, _ in named.values()))
     return [
-        Site(name, X, y, site_policy, METHODS, n_jobs=math.ceil(len(X) * threads_per_row))
+        Site(
+            name,
+            X,
+            y,
+            site_policy,
+            METHODS,
+            group=group,
+            in_process=True,
+            n_jobs=math.ceil(len(X) * threads_per_row),
+        )
         for (name, (X, y)), site_policy in zip(named.items(), policies, strict=True)
     ]
 
@@ -78,6 +90,7 @@ def federate(
     *,
     task: str = "classification",
     policy: SitePolicy | Sequence[SitePolicy] | None = None,
+    group: str | None = None,
     n_estimators: int | None = None,
     criterion: str | None = None,
     max_depth: int | None = None,
@@ -106,6 +119,7 @@ def federate(
         method: One of those in docs/methods.md.
         task: "classification" or "regression".
         policy: What may leave the sites: one SitePolicy, or one for each. It is open by default.
+        group: The column of X that names each row's person. It is no feature.
         n_estimators: Trees that each site grows, or the size of a forest that is grown together.
             The default is 100; with `epsilon`, a rule chooses.
         criterion: As in the estimators, like the seven settings below. The default is the task's.
@@ -136,7 +150,7 @@ def federate(
     for name in ("sites", "method", "policy", "method_settings"):
         del settings[name]
     study = Study.of(method, **settings, **method_settings)
-    coordinator = run_locally(make_sites(sites, policy, n_jobs), study)
+    coordinator = run_locally(make_sites(sites, policy, n_jobs, study.group), study)
     model = as_estimator(coordinator.forests[method], n_jobs)
     if evaluate:
         model.evaluations_ = coordinator.evaluations

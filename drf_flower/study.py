@@ -1,8 +1,11 @@
 """The one description of a run, whichever interface it comes through."""
 
+import base64
+import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,7 +15,7 @@ import numpy as np
 from drf_flower.checks import check_count
 from drf_flower.forest.model import parse_voting
 from drf_flower.forest.tree_settings import TreeSettings
-from drf_flower.limits import MAX_TREES
+from drf_flower.limits import GUARDED_FLOOR, MAX_TREES
 from drf_flower.options import DIVISION, READING, take
 from drf_flower.privacy.budget import Privacy
 from drf_flower.privacy.sketch import check_schema
@@ -25,6 +28,11 @@ from drf_flower.threads import count_threads
 DEFAULT_METHOD = "rf_s_dts_wa"
 DEFAULT_TASK = "classification"
 DEFAULT_TREES = 100
+
+_AGREED = (
+    *("methods", "seed", "tree", "n_estimators", "voting", "method_settings", "schema"),
+    *("privacy", "honest_sites", "evaluate", "group", "leaf_floor", "consortium"),
+)
 
 OwnSettings = TypeVar("OwnSettings", bound=msgspec.Struct)
 
@@ -49,6 +57,23 @@ class Division(msgspec.Struct, frozen=True, kw_only=True):
     mu: float = 0.5
 
 
+class Consortium(msgspec.Struct, frozen=True, kw_only=True):
+    """Who takes part in a study across machines.
+
+    Args:
+        sites: Each site's name, with its public key as an OpenSSH line.
+        address: The coordinator's HOST:PORT.
+        certificate: The coordinator's, in PEM form. Sites trust no other.
+        few_or_uneven_sites: The sites accept sums among fewer than three of them, or in which one
+            holds most rows, although they then learn much of each other's rows.
+    """
+
+    sites: dict[str, str]
+    address: str = ""
+    certificate: str = ""
+    few_or_uneven_sites: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Study:
     """What to train, and how. `Study.of` builds one from settings as users give them.
@@ -67,6 +92,10 @@ class Study:
         reading: How files are read.
         division: How their rows are made into sites. None makes a site of each file.
         privacy: The guarantee that each method is to have.
+        honest_sites: How many sites are trusted to add their share of the noise.
+        group: The column that names each row's person.
+        leaf_floor: The fewest people behind a leaf or a count, at sites that agree to the study.
+        consortium: Set if sites agree to the study beforehand, and then answer nothing else.
         validation: (X, y) at the coordinator.
         evaluate: Whether sites keep test rows out of training, and score the model on them.
         secure_sums: Mask sums even where no site's policy requires it.
@@ -86,6 +115,10 @@ class Study:
     reading: Reading = field(default_factory=Reading)
     division: Division | None = None
     privacy: Privacy | None = None
+    honest_sites: int = 1
+    group: str | None = None
+    leaf_floor: int = GUARDED_FLOOR
+    consortium: Consortium | None = None
     validation: tuple[Any, Any] | None = None
     evaluate: bool = False
     secure_sums: bool = False
@@ -159,6 +192,8 @@ class Study:
             check_count("n_estimators", self.n_estimators, 1, MAX_TREES)
         if self.combiner not in self.task.combiners:
             raise ValueError(f"voting is not a setting for {self.task.name}")
+        if self.consortium and (len(self.methods) > 1 or not self.schema):
+            raise ValueError("a study with listed sites has one method, and lists its columns")
         if self.validation is not None and len(self.validation) != 2:
             raise ValueError("validation must be a pair (X, y)")
         if not isinstance(self.schema, Schema | None):
@@ -171,6 +206,18 @@ class Study:
             raise ValueError("differential privacy is for classification only")
         if self.privacy and self.schema:
             check_schema(self.schema)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """A hash of all that sites agree to."""
+        agreed = {name: getattr(self, name) for name in _AGREED} | {"task": self.task.name}
+        return hashlib.sha256(msgspec.json.encode(agreed, order="deterministic")).digest()
+
+    @property
+    def fingerprint(self) -> str:
+        """The digest's first 120 bits, as people compare them: too many to forge a twin study."""
+        letters = base64.b32encode(self.digest[:15]).decode()
+        return "-".join(letters[at : at + 4] for at in range(0, len(letters), 4))
 
     def settings_for(self, settings_type: type[OwnSettings]) -> OwnSettings:
         """Those of `method_settings` that a method's `settings_type` has fields for."""

@@ -152,7 +152,8 @@ def test_a_site_neither_repeats_a_round_nor_changes_its_peers():
         if ask.peers:
             assert b"answered this round" in site.reply(request).header
             others = {
-                name: key[::-1] if name != site.name else key for name, key in ask.peers.items()
+                name: replace(key, key=key.key[::-1]) if name != site.name else key
+                for name, key in ask.peers.items()
             }
             changed = pack(replace(ask, round=ask.round + 1, peers=others))
             assert b"set of sites changed" in site.reply(changed).header

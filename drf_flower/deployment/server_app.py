@@ -81,7 +81,10 @@ def coordinate(grid: Grid, context: Context) -> None:
     def carrier(study: Study) -> Trained:
         # The strategy saves the model as soon as it is trained, in case evaluation never ends.
         strategy = DeployedForest(
-            study, out=out.expanduser() / "model.drf", timeout=timeout, min_available_nodes=n_sites
+            study=study,
+            out=out.expanduser() / "model.drf",
+            timeout=timeout,
+            min_available_nodes=n_sites,
         )
         print(f"Waiting up to {timeout:g} s for {n_sites} sites.", flush=True)
         strategy.start(grid)

@@ -74,7 +74,9 @@ class Nodes:
                 f"there are {len(sites)} sites but {len(self)} Flower nodes: pass "
                 f"--federation-config 'num-supernodes={len(sites)} client-resources-num-cpus=1'"
             )
-        strategy = _Strategy(dataclasses.replace(study, methods=tuple(dict.fromkeys(methods))))
+        strategy = _Strategy(
+            study=dataclasses.replace(study, methods=tuple(dict.fromkeys(methods)))
+        )
         with tempfile.TemporaryDirectory(prefix="drf-flower-") as folder:
             self._seats = {}
             for node, (site, (X, y)) in zip(self._ids, sites.items(), strict=False):

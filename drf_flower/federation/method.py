@@ -41,6 +41,10 @@ class Method:
         settings_type: A Struct of the settings that only this method takes.
         progress_type: The type of `SiteRows.progress`, if a site keeps any between requests.
         check: Raises ValueError if the method cannot run a study.
+        is_in_study: Whether a request is what a study asks at the method's step of this number,
+            counted from 0. A site that approved the study answers no other.
+        needs_only_true_keys: It is safe for a guarded site as long as nobody swaps keys, so
+            `federate` runs it without `allow`.
         votes: Whether its forests take `voting`.
     """
 
@@ -52,13 +56,15 @@ class Method:
     answers: Mapping[type, Callable[[SiteRows, Any], Message | list[Array]]] = field(
         default_factory=dict
     )
-    private_answers: Mapping[type, Callable[[PrivateRows, Any], Message]] = field(
+    private_answers: Mapping[type, Callable[[PrivateRows, Any], Message | list[Array]]] = field(
         default_factory=dict
     )
     private_cost: Callable[[Privacy], Cost] = lambda privacy: NOTHING
     settings_type: type[msgspec.Struct] = NoSettings
     progress_type: Any = None
     check: Callable[[Study], None] = lambda study: None
+    is_in_study: Callable[[Study, int, Any], bool] = lambda study, step, request: False
+    needs_only_true_keys: bool = False
     votes: bool = False
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from drf_flower.limits import GUARDED_FLOOR
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
 
@@ -20,7 +21,6 @@ GUARDED_METHODS = (
     "private",
 )
 EVERY_METHOD = "*"
-GUARDED_FLOOR = 5
 LEAST_MASKED_SITES = 3
 
 

@@ -8,11 +8,12 @@ between them belong to the methods.
 from typing import Annotated, Generic, TypeVar
 
 import msgspec
+import numpy as np
 
 from drf_flower.forest.model import Forest
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_ROWS, MAX_TREES
-from drf_flower.packet import Words
+from drf_flower.packet import Words, pack
 from drf_flower.privacy.budget import Privacy
 from drf_flower.schema import Schema
 from drf_flower.table.columns import Column, Label
@@ -31,8 +32,17 @@ class Refused(ValueError):
     """A site's reason for not answering. It names no cell or path, so the server may see it."""
 
 
+class Restart(Refused):
+    """The site has lost its place in a study, and can go on if the run starts again."""
+
+
 class Message(msgspec.Struct, frozen=True, eq=False, tag=True, forbid_unknown_fields=True):
     """A request or a reply. Its class's name tells it from others on the wire."""
+
+    def same_as(self, other: "Message") -> bool:
+        """Whether `other` is the same on the wire. Arrays keep messages from having ==."""
+        mine, theirs = pack(self), pack(other)
+        return mine.header == theirs.header and all(map(np.array_equal, mine.arrays, theirs.arrays))
 
 
 Body = TypeVar("Body", bound=Message)
@@ -45,6 +55,39 @@ class Envelope(msgspec.Struct):
     protocol: int
     site: Name | None = None
     method: Name | None = None
+
+
+class SumKey(msgspec.Struct, frozen=True):
+    """A site's public `key` for secure sums. In a study, its lasting key gives the `signature`."""
+
+    key: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+    signature: Annotated[bytes, msgspec.Meta(max_length=256)] = b""
+
+
+class Summed(Message, frozen=True):
+    """A request whose replies count only as their total over sites. Sites mask them."""
+
+
+class Sealed(Summed, frozen=True):
+    """A sum whose total goes to the sites with the next request, and not to the coordinator."""
+
+
+class Sums(Message, frozen=True):
+    """The reply to a Summed request: unsigned `vectors`, which add up modulo their width."""
+
+    vectors: tuple[Words, ...]
+
+
+class SealedPart(Message, frozen=True):
+    """The reply to a Sealed request, unless sums are plain.
+
+    Args:
+        sealed: The site's masked vectors, encrypted.
+        boxes: The key to them, encrypted for each other site.
+    """
+
+    sealed: Words
+    boxes: dict[str, Annotated[bytes, msgspec.Meta(max_length=48)]]
 
 
 class Ask(msgspec.Struct, Generic[Body], frozen=True, eq=False):
@@ -61,6 +104,9 @@ class Ask(msgspec.Struct, Generic[Body], frozen=True, eq=False):
         evaluating: The site keeps its test rows out of all training.
         peers: The sites' public keys by name, if sums are to be masked.
         privacy: The guarantee that each method of the run is to have.
+        honest_sites: How many sites are trusted to add their share of the noise.
+        sealed_parts: Every site's reply to the last request, if that was a sealed sum.
+        plain_total: Their total instead, where sums are not masked.
     """
 
     protocol: int
@@ -71,8 +117,11 @@ class Ask(msgspec.Struct, Generic[Body], frozen=True, eq=False):
     method: Name | None = None
     seed: int = 0
     evaluating: bool = False
-    peers: dict[str, bytes] = {}
+    peers: dict[str, SumKey] = {}
     privacy: Privacy | None = None
+    honest_sites: Annotated[int, msgspec.Meta(ge=1)] = 1
+    sealed_parts: dict[str, SealedPart] = {}
+    plain_total: Sums | None = None
 
 
 class Answer(msgspec.Struct, Generic[Body], frozen=True, eq=False):
@@ -84,9 +133,13 @@ class Answer(msgspec.Struct, Generic[Body], frozen=True, eq=False):
 
 
 class Refusal(Message, frozen=True):
-    """The reply of a site that will not or cannot answer, for this `reason`."""
+    """The reply of a site that will not or cannot answer, for this `reason`.
+
+    With `restart`, it can go on if the run starts again.
+    """
 
     reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
+    restart: bool = False
 
 
 class Describe(Message, frozen=True):
@@ -108,7 +161,7 @@ class Description(Message, frozen=True):
         blank: Columns with no value here, whose kind other sites decide.
         withheld: Columns that it leaves out, as identifiers or free text.
         reading: How its file was read.
-        public_key: For secure sums.
+        sum_key: For secure sums.
         wants_masks: It sends sums only if they are masked.
         public: This is a public schema, and tells nothing of the rows.
     """
@@ -121,19 +174,9 @@ class Description(Message, frozen=True):
     blank: tuple[str, ...] = ()
     withheld: tuple[str, ...] = ()
     reading: Reading | None = None
-    public_key: bytes = b""
+    sum_key: SumKey | None = None
     wants_masks: bool = False
     public: bool = False
-
-
-class Summed(Message, frozen=True):
-    """A request whose replies count only as their total over sites. Sites mask them."""
-
-
-class Sums(Message, frozen=True):
-    """The reply to any Summed request: unsigned `vectors`, which add up modulo their width."""
-
-    vectors: tuple[Words, ...]
 
 
 class Finish(Message, frozen=True):

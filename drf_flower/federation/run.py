@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from drf_flower.checks import refuse_past
 from drf_flower.compiled import Array
 from drf_flower.federation.agreement import agree
-from drf_flower.federation.fixed_point import Layout
+from drf_flower.federation.fixed_point import Layout, bytes_of
+from drf_flower.federation.identity import is_signed
 from drf_flower.federation.protocol import (
     MAX_REASON,
     PROTOCOL,
@@ -24,10 +25,13 @@ from drf_flower.federation.protocol import (
     Envelope,
     Message,
     Refusal,
+    Sealed,
+    SealedPart,
+    SumKey,
     Summed,
     Sums,
 )
-from drf_flower.federation.secure_sums import KEY_BYTES
+from drf_flower.federation.secure_sums import TAG_BYTES
 from drf_flower.limits import MAX_MESSAGE_BYTES, MAX_ROWS
 from drf_flower.packet import Packet, pack, unpack
 from drf_flower.schema import Schema
@@ -48,10 +52,18 @@ class CutShort(ValueError):
     """A sum cannot be had, because a site failed. The set of summed sites never changes."""
 
 
+class Interrupted(ValueError):
+    """A site of a study is away or has restarted. Run again, the study goes on from its record."""
+
+
+class _Absence(str):
+    """A reason for a site's failure that time or a restart of the run can mend."""
+
+
 def _open(packet: Packet | str, reply_type: Any) -> tuple[str | None, Any]:
     """The site's name if it is legible, and its reply or else a reason as text."""
     if isinstance(packet, str):
-        return None, packet
+        return None, _Absence(packet)
     name = None
     try:
         refuse_past(MAX_MESSAGE_BYTES, packet.nbytes, "bytes")
@@ -62,7 +74,16 @@ def _open(packet: Packet | str, reply_type: Any) -> tuple[str | None, Any]:
         reply = unpack(packet, Answer[reply_type | Refusal]).reply
     except ValueError as error:
         return name, f"its reply is malformed: {error}"
-    return name, reply.reason if isinstance(reply, Refusal) else reply
+    if isinstance(reply, Refusal):
+        return name, _Absence(reply.reason) if reply.restart else reply.reason
+    return name, reply
+
+
+def _add_to(totals: list[Array], reply: Sums) -> None:
+    if [(v.dtype, len(v)) for v in reply.vectors] != [(v.dtype, len(v)) for v in totals]:
+        raise ValueError("its sums have the wrong size or type")
+    for total, vector in zip(totals, reply.vectors, strict=True):
+        total += vector
 
 
 def _shared(described: dict[str, Description]) -> Schema | None:
@@ -117,8 +138,12 @@ class Run:
         self.notes: list[str] = []
         self.validation: tuple[Array, Array] | None = None
         self.rounds, self.upload_bytes = 0, Counter[str]()
-        self._id, self._exchanges = secrets.token_hex(8), 0
-        self._peers: dict[str, bytes] | None = None
+        self._id, self._exchanges = (
+            study.fingerprint if study.consortium else secrets.token_hex(8),
+            0,
+        )
+        self._peers: dict[str, SumKey] | None = None
+        self._relayed: dict[str, Any] = {}  # the fields of the next Ask that hold a sealed sum
         self._broken: CutShort | None = None
 
     @property
@@ -140,16 +165,21 @@ class Run:
     def _leave_out(self, reasons: dict[str, str]) -> None:
         for site in sorted_categories(reasons):
             reason = "".join(letter if letter.isprintable() else " " for letter in reasons[site])
-            log.warning("Site %s is left out: %s", site, reason[:MAX_REASON])
+            if not self.study.consortium:
+                log.warning("Site %s is left out: %s", site, reason[:MAX_REASON])
             self.left_out[site] = reason[:MAX_REASON]
             self.nodes.pop(site, None)
+        if reasons and self.study.consortium:
+            mendable = all(isinstance(reason, _Absence) for reason in reasons.values())
+            told = " ".join(f"Site {site}: {self.left_out[site]}." for site in reasons)
+            raise (Interrupted if mendable else ValueError)(f"A study needs every site. {told}")
 
     def _require_sites(self, least: int) -> None:
         if len(self.nodes) < least:
             reasons = "".join(f" Site {site}: {why}." for site, why in self.left_out.items())
             raise ValueError(f"{len(self.nodes)} sites can train, and {least} must.{reasons}")
 
-    def _pack(self, request: Message, peers: dict[str, bytes] | None = None) -> Packet:
+    def _pack(self, request: Message, peers: dict[str, SumKey] | None = None) -> Packet:
         self._exchanges += 1
         self.rounds += 1
         study = self.study
@@ -166,7 +196,10 @@ class Run:
             evaluating=study.evaluate,
             peers=peers or {},
             privacy=study.privacy,
+            honest_sites=study.honest_sites,
+            **self._relayed,
         )
+        self._relayed = {}
         return pack(ask)
 
     def begin(self, need_keys: bool) -> Conversation[None]:
@@ -187,10 +220,34 @@ class Run:
                 self.upload_bytes[name] += packet.nbytes  # type: ignore[union-attr]
         for name in sorted_categories(found.keys() - failed.keys()):
             self.nodes[name], self.descriptions[name] = found[name]
-            keyless = len(self.descriptions[name].public_key) != KEY_BYTES
-            if keyless and need_keys:
+            if need_keys and not self.descriptions[name].sum_key:
                 failed[name] = "its reply is malformed: it has no key for secure sums"
-        self._leave_out(failed)
+        if study.consortium:
+            self._admit_listed(study.consortium.sites, failed)
+        else:
+            self._leave_out(failed)
+            self._agree()
+        if study.validation is not None:
+            self.validation = self._encode_validation(*study.validation)
+
+    def _admit_listed(self, listed: Mapping[str, str], failed: dict[str, str]) -> None:
+        """Keep the sites whose keys the study has `listed`, all of which must be there."""
+        assert self.study.schema
+        self.schema = self.study.schema
+        for name in self.nodes.keys() - listed.keys():
+            del self.nodes[name], self.descriptions[name]
+        faults = {site: failed[site] for site in listed if site in failed}
+        for site in listed.keys() - faults.keys():
+            if site not in self.nodes:
+                faults[site] = _Absence("it did not reply")
+            elif not (signed := self.descriptions[site].sum_key) or not is_signed(
+                listed[site], self.study.digest, site, signed.key, signed.signature
+            ):
+                faults[site] = "it has not signed this study with its listed key"
+        self._leave_out(faults)
+
+    def _agree(self) -> None:
+        study = self.study
         self._require_sites(study.min_sites)
         described = {site: self.descriptions[site] for site in self.nodes}
         schema, misfits, notes = agree(described, study.task, study.schema or _shared(described))
@@ -201,8 +258,6 @@ class Run:
         self.schema = _with_bounds(schema, [described[site] for site in self.nodes])
         for note in notes:
             self.note(note)
-        if study.validation is not None:
-            self.validation = self._encode_validation(*study.validation)
 
     def _encode_validation(self, X: Any, y: Any) -> tuple[Array, Array]:
         try:
@@ -220,7 +275,7 @@ class Run:
         request: Message,
         reply_type: Any,
         accept: Callable[[str, Any], None],
-        peers: dict[str, bytes] | None = None,
+        peers: dict[str, SumKey] | None = None,
     ) -> Conversation[dict[str, str]]:
         """One round, in which no site is left out. Returns those that failed, with the reason.
 
@@ -231,7 +286,7 @@ class Run:
             peers: The sites' public keys, if the replies are to be masked.
         """
         sites = {node: site for site, node in self.nodes.items()}
-        failed = dict.fromkeys(self.nodes, "it did not reply")
+        failed: dict[str, str] = dict.fromkeys(self.nodes, _Absence("it did not reply"))
         for node, packet in (yield self._pack(request, peers)):
             if (site := sites.pop(node, None)) is None:
                 continue
@@ -269,23 +324,53 @@ class Run:
 
         Vectors add up modulo their width. Raises CutShort if any site fails.
         """
-        if self._broken:
-            raise self._broken
+        totals: list[Array] = [np.zeros(size, dtype) for dtype, size in layout]
+        yield from self._from_all(request, Sums, lambda _, reply: _add_to(totals, reply))
+        return totals
+
+    def seal(self, request: Sealed, most_bytes: int) -> Conversation[None]:
+        """A sum for the sites alone: they get its total with the next request.
+
+        Args:
+            request: What they sum. They know the vectors' layout, which may itself be secret.
+            most_bytes: The most that a site's vectors can take.
+        """
+        parts: dict[str, SealedPart] = {}
+        totals: list[Array] = []
+
+        def keep(site: str, part: SealedPart) -> None:
+            refuse_past(most_bytes + TAG_BYTES, part.sealed.nbytes, "sealed bytes")
+            parts[site] = part
+
+        def add(_: str, reply: Sums) -> None:
+            layout = [(vector.dtype, len(vector)) for vector in reply.vectors]
+            refuse_past(most_bytes, bytes_of(layout), "summed bytes")
+            totals[:] = totals or [np.zeros(size, dtype) for dtype, size in layout]
+            _add_to(totals, reply)
+
+        if self._sum_keys():
+            yield from self._from_all(request, SealedPart, keep)
+            self._relayed = {"sealed_parts": {site: parts[site] for site in self.nodes}}
+        else:
+            yield from self._from_all(request, Sums, add)
+            self._relayed = {"plain_total": Sums(tuple(totals))}
+
+    def _sum_keys(self) -> dict[str, SumKey]:
+        """The keys of the sites that sum, as they were at the first sum. Empty for plain sums."""
         if self._peers is None:
             described = {site: self.descriptions[site] for site in self.nodes}
             wanted = self.study.secure_sums or any(told.wants_masks for told in described.values())
-            self._peers = {site: told.public_key for site, told in described.items() if wanted}
-        totals: list[Array] = [np.zeros(size, dtype) for dtype, size in layout]
+            keys = {site: told.sum_key for site, told in described.items() if told.sum_key}
+            self._peers = keys if wanted else {}
+        return self._peers
 
-        def accept(_: str, reply: Sums) -> None:
-            if [(v.dtype, len(v)) for v in reply.vectors] != [(v.dtype, len(v)) for v in totals]:
-                raise ValueError("its sums have the wrong size or type")
-            for total, vector in zip(totals, reply.vectors, strict=True):
-                total += vector
-
-        if failed := (yield from self.exchange(request, Sums, accept, self._peers)):
+    def _from_all(
+        self, request: Summed, reply_type: type, accept: Callable[[str, Any], None]
+    ) -> Conversation[None]:
+        if self._broken:
+            raise self._broken
+        if failed := (yield from self.exchange(request, reply_type, accept, self._sum_keys())):
             self._leave_out(failed)
             reasons = " ".join(f"Site {site}: {self.left_out[site]}." for site in failed)
             self._broken = CutShort(f"A sum over all sites failed. {reasons}")
             raise self._broken
-        return totals

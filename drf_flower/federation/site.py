@@ -8,9 +8,12 @@ from typing import Any, Generic, TypeVar, Union
 import msgspec
 from msgspec.structs import replace
 
+from drf_flower.compiled import Array
 from drf_flower.federation import secure_sums
+from drf_flower.federation.approval import Approval
 from drf_flower.federation.method import Method, Registry
-from drf_flower.federation.policy import LEAST_MASKED_SITES, SitePolicy
+from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.private_side import ONLY_PRIVATE, PrivateSide
 from drf_flower.federation.protocol import (
     MAX_REASON,
     PROTOCOL,
@@ -26,43 +29,73 @@ from drf_flower.federation.protocol import (
     Name,
     Refusal,
     Refused,
+    Restart,
+    SumKey,
     Summed,
-    Sums,
 )
 from drf_flower.federation.run import log
+from drf_flower.federation.scoring import Scores, evaluate
 from drf_flower.federation.site_rows import SiteRows
-from drf_flower.federation.site_table import SiteTable, remarks
-from drf_flower.federation.spending import OwnPrivacy, PrivateRows, Spending
+from drf_flower.federation.site_table import SiteTable
+from drf_flower.federation.spending import OwnPrivacy
+from drf_flower.federation.summing import Summing, require_enough_sites
+from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
 from drf_flower.packet import Packet, pack, unpack
-from drf_flower.privacy.budget import NOTHING, Cost, Privacy
-from drf_flower.privacy.releases import Misfit, PublicRows
-from drf_flower.privacy.sample import public_sample
-from drf_flower.schema import Schema
+from drf_flower.privacy.budget import NOTHING, Cost
+from drf_flower.privacy.releases import Misfit
 from drf_flower.table.reading import Reading
 from drf_flower.tasks import find_task
 
 Progress = TypeVar("Progress")
 
-_ONLY_PRIVATE = "it answers only private requests"
-
 
 class RunState(msgspec.Struct, Generic[Progress]):
-    """All that a site remembers between the requests of one run. It never leaves the site."""
+    """All that a site remembers between the requests of one run. It never leaves the site.
+
+    Args:
+        run: The run's name.
+        round: That of the last request that it answered.
+        transcript: A hash of all those requests, if the run has sums or a study.
+        summing: Set if the run has sums.
+        fingerprint: Of the rows, at the first sum.
+        finished: It has been given the model.
+        built: A hash of the model, if the sites built it themselves.
+        spent: On differential privacy.
+        method: The one whose `progress` this is.
+        progress: What that method keeps between requests.
+    """
 
     run: str = ""
-    private_key: bytes = b""
-    peers: dict[str, bytes] | None = None
-    last_summed_round: int = 0
+    round: int = 0
+    transcript: bytes = b""
+    summing: Summing | None = None
     fingerprint: int | None = None
-    evaluated: bool = False
+    finished: bool = False
+    built: bytes = b""
     spent: Cost = NOTHING
-    method: str | None = None  # whose `progress` it is
+    method: str | None = None
     progress: Progress | None = None
+
+
+class _Noised(msgspec.Struct):
+    """A study's noised answer as it is stored, with what the run had `spent` by then."""
+
+    header: bytes
+    spent: Cost
 
 
 class _StateOwner(msgspec.Struct):
     method: str | None
+
+
+class _SentReply(msgspec.Struct):
+    type: str
+    reason: str = ""
+
+
+class _SentAnswer(msgspec.Struct):
+    reply: _SentReply
 
 
 def read_ask(packet: Packet, registry: Registry) -> Ask[Any]:
@@ -76,6 +109,11 @@ def read_ask(packet: Packet, registry: Registry) -> Ask[Any]:
         request_type = Union[*method.answers, *method.private_answers]
     ask: Ask[Any] = unpack(packet, Ask[request_type])
     return ask
+
+
+def _hash_of_model(forest: Forest) -> bytes:
+    """Of all that shapes a prediction. The coordinator adds the record of the run."""
+    return secure_sums.extended(b"", pack(replace(forest, federation=None, grown_with=None)))
 
 
 def _find(name: str, registry: Registry) -> Method:
@@ -93,11 +131,17 @@ class Site:
         y: Their targets.
         policy: What may leave.
         registry: The methods that it knows. It answers only those that the policy names.
+        group: The column of X that names each row's person.
+        approval: Of a study. The site then answers that study's steps, and nothing else.
+        in_process: All sites and the coordinator are in one process, where nobody can swap keys.
         estimator: A scikit-learn forest to grow its own trees with.
         reading: How its file was read.
         out: A file in which to keep the final model.
         n_jobs: Threads.
         own_privacy: A guarantee that it keeps in every run.
+
+    Attributes:
+        scores: Those of the last model, if the last request had the site evaluate one.
     """
 
     def __init__(
@@ -108,6 +152,9 @@ class Site:
         policy: SitePolicy,
         registry: Registry,
         *,
+        group: str | None = None,
+        approval: Approval | None = None,
+        in_process: bool = False,
         estimator: Any = None,
         reading: Reading | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -115,18 +162,23 @@ class Site:
         own_privacy: OwnPrivacy | None = None,
     ) -> None:
         policy.check_methods(registry)
+        if approval and approval.study.privacy:
+            own_privacy = OwnPrivacy(approval.study.privacy)
         self.name: str = msgspec.convert(str(name), Name)
-        self.policy, self.registry, self.own_privacy = policy, registry, own_privacy
+        self.policy, self.registry, self.approval = policy, registry, approval
+        self.group, self.in_process = group, in_process
         self.estimator, self.reading, self.out, self.n_jobs = estimator, reading, out, n_jobs
         self.state: RunState[Any] = RunState()
+        self.scores: Scores | None = None
         self._X, self._y = X, y
+        self._private = PrivateSide(self.name, X, y, policy, own_privacy)
         self._rows: SiteRows | None = None
-        self._public_rows: PublicRows | None = None
+        self._last_step: tuple[bytes, Packet] | None = None  # in a study: an ask's hash, the answer
 
     @cached_property
     def table(self) -> SiteTable:
         """The table. Private answers never use it, since it refuses for the sake of its rows."""
-        return SiteTable(self.name, self._X, self._y, self.policy)
+        return SiteTable(self.name, self._X, self._y, self.policy, self.group)
 
     def save_state(self) -> Packet:
         """The run's state, for a carrier that may bring the next request to a new process."""
@@ -146,92 +198,164 @@ class Site:
         Any other error is logged here. A caller in this process, who may see the rows, passes the
         unpacked ask as `local` and gets the error itself.
         """
-        return self.respond(packet, local)[1]
-
-    def respond(self, packet: Packet, local: Ask[Any] | None = None) -> tuple[Message, Packet]:
-        """As `reply` to `packet` and `local`, but first the reply that the packed Answer holds."""
-        ask = local
+        ask, self.scores = local, None
         try:
             ask = local or read_ask(packet, self.registry)
-            reply = self._answer(ask, packet)
+            if self.approval:
+                answer = self._answer_step(ask, packet, self.approval)
+            else:
+                answer = self._packed(self._answer(ask, packet))
         except (Refused, Misfit) as refusal:
-            reply = Refusal(str(refusal)[:MAX_REASON])
+            answer = self._packed(Refusal(str(refusal)[:MAX_REASON], isinstance(refusal, Restart)))
         except Exception:
             if local:
                 raise
             log.exception("Site %s could not answer.", self.name)
-            reply = Refusal("it met an error, which its own log explains")
-        answer = pack(Answer(PROTOCOL, self.name, reply))
-        self._log_reply(ask, reply, answer.nbytes)
-        return reply, answer
+            answer = self._packed(Refusal("it met an error, which its own log explains"))
+        self._log_reply(ask, answer)
+        return answer
 
-    def _log_reply(self, ask: Ask[Any] | None, reply: Message, size: int) -> None:
+    def _packed(self, reply: Message) -> Packet:
+        return pack(Answer(PROTOCOL, self.name, reply))
+
+    def _log_reply(self, ask: Ask[Any] | None, answer: Packet) -> None:
+        if self.policy.folder is None:
+            return
+        sent = unpack(answer, _SentAnswer).reply
         entry = {
+            "time": datetime.now(UTC),
             "site": self.name,
             "run": ask and ask.run,
+            "round": ask and ask.round,
             "request": ask and type(ask.request).__name__,
-            "reply": type(reply).__name__,
-            "bytes": size,
-        } | ({"reason": reply.reason} if isinstance(reply, Refusal) else {})
-        log.info("Replied: %s", entry)
-        if self.policy.folder is not None:
-            with self.policy.file("replies.jsonl").open("ab") as file:
-                file.write(msgspec.json.encode({"time": datetime.now(UTC)} | entry) + b"\n")
+            "reply": sent.type,
+            "masked": bool(ask and ask.peers and not sent.reason),
+            "bytes": answer.nbytes,
+            "sha256": secure_sums.extended(b"", answer).hex(),
+        } | ({"reason": sent.reason} if sent.reason else {})
+        with self.policy.file("replies.jsonl").open("ab") as file:
+            file.write(msgspec.json.encode(entry) + b"\n")
+
+    def _answer_step(self, ask: Ask[Any], packet: Packet, approval: Approval) -> Packet:
+        """Answer `ask` if it is the next step of the approved study, or starts it again."""
+        approval.check(ask, self.registry[approval.study.methods[0]])
+        ask_hash = secure_sums.extended(b"", packet)
+        if self._last_step and self._last_step[0] == ask_hash and ask.round > 1:
+            return self._last_step[1]
+        if ask.round == 1:
+            self.state = RunState(ask.run)
+        elif self.state.finished:
+            raise Refused("it has answered every step of the study")
+        elif ask.round != self.state.round + 1:
+            raise Restart("it restarted during the run")
+        approval.admit(ask.round, secure_sums.extended(self.state.transcript, packet))
+        try:
+            noised = ask.method and self._private.handles(ask)
+            answer = self._answer_noised_step(ask, packet, approval) if noised else None
+            answer = answer or self._packed(self._answer(ask, packet))
+        except BaseException:
+            self.state, self._last_step = RunState(), None  # no step may follow a failed one
+            raise
+        if self.state.finished:
+            approval.end()
+        self._last_step = ask_hash, answer
+        return answer
+
+    def _answer_noised_step(self, ask: Ask[Any], packet: Packet, approval: Approval) -> Packet:
+        """Noise is drawn once for a step, since two draws would average towards the truth."""
+        if kept := approval.kept(ask.round):
+            self._advance(ask, packet)
+        else:
+            fresh = self._packed(self._answer(ask, packet))
+            header = msgspec.json.encode(_Noised(fresh.header, self.state.spent))
+            kept = approval.keep(ask.round, Packet(header, fresh.arrays))
+        noised = msgspec.json.decode(kept.header, type=_Noised)
+        self.state.spent = noised.spent
+        return Packet(noised.header, kept.arrays)
+
+    def _advance(self, ask: Ask[Any], packet: Packet) -> None:
+        state = self.state
+        if isinstance(ask.request, Summed):
+            if not state.summing or state.run != ask.run:
+                raise Refused("it restarted during the run")
+            if ask.round <= state.round:
+                raise Refused("it has answered this round already")
+            state.summing.join(ask, self._check_keys)
+        state.round = max(state.round, ask.round)
+        if state.summing or self.approval:
+            state.transcript = secure_sums.extended(state.transcript, packet)
+
+    def _check_keys(self, keys: dict[str, SumKey]) -> None:
+        if self.approval:
+            self.approval.check_keys(keys)
+        elif not self.policy.plain_sums:
+            require_enough_sites(keys)
 
     def _answer(self, ask: Ask[Any], packet: Packet) -> Message:
-        if isinstance(ask.request, Finish):
-            return self._finish(ask)
         if isinstance(ask.request, Describe):
-            return self._describe(ask)
+            return self._describe(ask, packet)
+        if isinstance(ask.request, Finish):
+            self._advance(ask, packet)
+            return self._finish(ask)
         method = self._allowed(ask.method or "")
-        if self._is_private(ask) or type(ask.request) not in method.answers:
-            return self._answer_privately(ask, method)
-        return self._answer_exactly(ask, method, packet)
+        private = self._private.handles(ask) or type(ask.request) not in method.answers
+        if private and type(ask.request) not in method.private_answers:
+            raise Refused(ONLY_PRIVATE)
+        self._advance(ask, packet)
+        reply = (self._answer_privately if private else self._answer_exactly)(ask, method)
+        if not isinstance(ask.request, Summed):
+            assert isinstance(reply, Message), "only a Summed request is answered with vectors"
+            return reply
+        assert self.state.summing and isinstance(reply, list), "a sum would leave unmasked"
+        return self.state.summing.send(ask, reply, self.state.transcript)
 
     def _allowed(self, name: str) -> Method:
-        if not self.policy.answers(name):
-            raise Refused(f"its operator has not allowed the method {name[:100]!r}")
-        return _find(name, self.registry)
+        method = _find(name, self.registry)
+        if not (self.policy.answers(name) or (self.in_process and method.needs_only_true_keys)):
+            raise Refused(f"its operator has not allowed the method {name!r}")
+        return method
 
-    def _is_private(self, ask: Ask[Any]) -> bool:
-        return bool(ask.privacy or self.own_privacy or self.policy.budget)
-
-    def _describe(self, ask: Ask[Describe]) -> Description:
+    def _describe(self, ask: Ask[Describe], packet: Packet) -> Description:
         if ask.run != self.state.run:
-            self.state = RunState(ask.run, evaluated=self.state.evaluated)
-        methods = [self._allowed(name) for name in ask.request.methods]
-        if self._is_private(ask):
-            return self._describe_publicly(ask, methods)
-        described = replace(self.table.describe(find_task(ask.request.task)), reading=self.reading)
-        if not any(method.sums for method in methods):
-            return described
-        self.state.private_key = self.state.private_key or secure_sums.new_private_key()
-        key = secure_sums.public_key(self.state.private_key)
-        return replace(described, public_key=key, wants_masks=not self.policy.plain_sums)
+            self.state = RunState(ask.run, finished=self.state.finished)
+        methods, state = [self._allowed(name) for name in ask.request.methods], self.state
+        if self._private.handles(ask):
+            described = self._private.describe(ask, methods, state.spent)
+        elif self.approval:  # the study has the columns and classes
+            described = Description((), (), True, len(self.table.table), self.policy.leaf_floor)
+        else:
+            task = find_task(ask.request.task)
+            described = replace(self.table.describe(task), reading=self.reading)
+        if self.approval:
+            state.summing = Summing(self.name, self.approval.private_key)
+            described = replace(described, sum_key=self.approval.sum_key, wants_masks=True)
+        elif any(method.sums for method in methods):
+            state.summing = state.summing or Summing(self.name, secure_sums.new_private_key())
+            key = SumKey(secure_sums.public_key(state.summing.private_key))
+            described = replace(described, sum_key=key, wants_masks=not self.policy.plain_sums)
+        self._advance(ask, packet)
+        return described
 
     def _finish(self, ask: Ask[Finish]) -> Evaluation[Any] | Delivered:
-        forest, floor = ask.request.forest, self.policy.leaf_floor
+        forest, repeated = ask.request.forest, self.state.finished
         forest.check()
+        if self.state.built and self.state.built != _hash_of_model(forest):
+            raise Refused("the model is not the one that the sites built")
         if self.out is not None:
             save_forest(forest, self.out)
-        if ask.request.alone is None or self._is_private(ask):
+        if ask.request.alone is None or self._private.handles(ask):
+            self.state.finished |= bool(self.approval)
             return Delivered()
-        if self.state.evaluated and self.policy.screens:
+        if repeated and self.policy.screens:
             raise Refused("it evaluates once a run")
-        self.state.evaluated = True
+        self.state.finished = True
         rows = self._rows_for(replace(ask, schema=forest.schema, evaluating=True))
-        values, truth = rows.values[rows.test_rows], rows.targets[rows.test_rows]
-        if len(truth) < floor:
-            return Delivered()
-        alone = rows.grow(*ask.request.alone, rows.training_rows).outputs(values, self.n_jobs)
-        tally, together = forest.schema.task.tally, forest.outputs(values, self.n_jobs)
-        return Evaluation(tally(together, truth, floor, rival=alone), tally(alone, truth, floor))
-
-    # Exact answers
+        self.scores = evaluate(rows, ask.request, built_here=bool(self.state.built))
+        return self.scores.sent or Delivered()
 
     @cached_property
     def _secret(self) -> bytes:
-        return self.policy.load_secret()
+        return self.approval.secret if self.approval else self.policy.load_secret()
 
     def _rows_for(self, ask: Ask[Any]) -> SiteRows:
         if ask.schema is None:
@@ -239,6 +363,10 @@ class Site:
         rows = self._rows
         if not rows or (rows.schema, rows.seed) != (ask.schema, ask.seed):
             values, targets = self.table.encode(ask.schema)
+            consortium = self.approval and self.approval.study.consortium
+            accepts_uneven = (
+                consortium.few_or_uneven_sites if consortium else self.policy.plain_sums
+            )
             rows = self._rows = SiteRows(
                 name=self.name,
                 policy=self.policy,
@@ -247,88 +375,34 @@ class Site:
                 values=values,
                 targets=targets,
                 y=self._y,
+                people=self.table.people,
                 seed=ask.seed,
                 evaluating=ask.evaluating,
+                may_dominate=accepts_uneven or self.in_process,
                 estimator=self.estimator,
                 n_jobs=self.n_jobs,
             )
         rows.evaluating = ask.evaluating
         return rows
 
-    def _answer_exactly(self, ask: Ask[Any], method: Method, packet: Packet) -> Message:
+    def _answer_exactly(self, ask: Ask[Any], method: Method) -> Message | list[Array]:
         rows, state = self._rows_for(ask), self.state
-        if summed := isinstance(ask.request, Summed):
-            self._check_sum(ask, rows)
+        if isinstance(ask.request, Summed):
+            if state.fingerprint not in (None, rows.fingerprint):
+                raise Refused("its data changed during the run")
+            state.fingerprint = rows.fingerprint
+        rows.sealed_total = state.summing.receive(ask) if state.summing else None
         rows.progress = state.progress if state.method == method.name else None
         reply = method.answers[type(ask.request)](rows, ask.request)
         state.method, state.progress = method.name, rows.progress
-        if isinstance(reply, Message):
-            assert not summed, "a sum would leave unmasked"
-            return reply
-        assert summed, "only a Summed request is answered with vectors"
-        if ask.peers:
-            secure_sums.mask(reply, self.name, state.private_key, ask, packet)
-        return Sums(tuple(reply))
+        if rows.built and self.approval:
+            state.built = _hash_of_model(rows.built)
+        rows.built = None
+        return reply
 
-    def _check_sum(self, ask: Ask[Any], rows: SiteRows) -> None:
-        state = self.state
-        if not state.private_key or state.run != ask.run:
-            raise Refused("it restarted during the run")
-        if len(set(ask.peers.values())) < LEAST_MASKED_SITES and not self.policy.plain_sums:
-            raise Refused(f"it needs secure sums over at least {LEAST_MASKED_SITES} sites")
-        if state.peers is None:
-            state.peers, state.fingerprint = ask.peers, rows.fingerprint
-        if state.peers != ask.peers:
-            raise Refused("the set of sites changed during the run")
-        if state.fingerprint != rows.fingerprint:
-            raise Refused("its data changed during the run")
-        if ask.round <= state.last_summed_round:
-            raise Refused("it has answered this round already")
-        state.last_summed_round = ask.round
-
-    # Private answers. Each, and each refusal, is noised or does not depend on the rows.
-
-    def _spending(self, ask: Ask[Any]) -> Spending:
-        return Spending(self.name, ask.run, self.state.spent, self.policy, self.own_privacy)
-
-    def _guarantee(self, ask: Ask[Any]) -> Privacy | None:
-        wanted = list(filter(None, (ask.privacy, self.own_privacy and self.own_privacy.privacy)))
-        if not wanted:
-            return None
-        return Privacy(min(each.epsilon for each in wanted), min(each.delta for each in wanted))
-
-    def _under(self, schema: Schema | None) -> PublicRows:
-        if schema is None:
-            raise Refused("a private run needs a public schema")
-        if self._public_rows is None or self._public_rows.schema != schema:
-            self._public_rows, found = public_sample(self._X, self._y, schema, self.policy.schema)
-            for warning in found:
-                remarks.warning("Site %s: %s", self.name, warning)
-        return self._public_rows
-
-    def _describe_publicly(self, ask: Ask[Describe], methods: list[Method]) -> Description:
-        if not self._guarantee(ask) or not all(method.private_answers for method in methods):
-            raise Refused(_ONLY_PRIVATE)
-        schema, spending = self._under(self.policy.schema or ask.schema).schema, self._spending(ask)
-        if schema.task_name != ask.request.task:
-            raise Refused(_ONLY_PRIVATE)
-        names = spending.ledger.sites() if spending.ledger and self.policy.budget else []
-        if names and self.name not in names:
-            log.warning("Site %s starts a new budget, beside those of %s.", self.name, names)
-        for cost in [each.private_cost(ask.privacy) for each in methods if ask.privacy]:
-            if cost != NOTHING and not spending.affords(cost):
-                raise spending.refusal(cost)
-        return Description(
-            schema.columns, schema.classes, schema.named, 0, reading=schema.reading, public=True
-        )
-
-    def _answer_privately(self, ask: Ask[Any], method: Method) -> Message:
-        if type(ask.request) not in method.private_answers:
-            raise Refused(_ONLY_PRIVATE)
-        engine = self.own_privacy.engine if self.own_privacy else "drf-flower"
-        public, spending = self._under(ask.schema), self._spending(ask)
-        rows = PrivateRows(self.name, public, spending, self._guarantee(ask), engine, ask.seed)
+    def _answer_privately(self, ask: Ask[Any], method: Method) -> Message | list[Array]:
+        rows = self._private.rows_for(ask, self.state.spent)
         try:
             return method.private_answers[type(ask.request)](rows, ask.request)
         finally:
-            self.state.spent = spending.spent
+            self.state.spent = rows.spending.spent

@@ -34,12 +34,16 @@ class SiteRows:
         values: The encoded features.
         targets: The encoded targets.
         y: The targets as they were given.
+        people: Each row's person, numbered from 0; None if each row is a person.
         seed: The study's.
         evaluating: Whether the test rows stay out of training.
+        may_dominate: The site accepts sums in which it holds most of the rows.
         estimator: A scikit-learn forest to grow the site's own trees with.
         n_jobs: Threads.
         progress: What the method wants back with its next request, even in a new process.
         first_row: Where these rows start among the site's, all of which are here.
+        built: Set by a method whose sites build the model themselves. The site then takes no other.
+        sealed_total: The total over all sites, if the last request was a Sealed one.
     """
 
     name: str
@@ -49,12 +53,16 @@ class SiteRows:
     values: Array
     targets: Array
     y: Any
+    people: Array | None = None
     seed: int
     evaluating: bool
+    may_dominate: bool = True
     estimator: Any = None
     n_jobs: int | None = 1
     progress: Any = None
     first_row: int = 0
+    built: Forest | None = None
+    sealed_total: list[Array] | None = None
     _last_binned: tuple[Bins, Array] | None = None
 
     def secret_seed(self, purpose: str) -> int:

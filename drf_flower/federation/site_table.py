@@ -13,7 +13,7 @@ from drf_flower.federation.protocol import Description, Refused
 from drf_flower.federation.screening import is_identifying
 from drf_flower.schema import Schema
 from drf_flower.table.columns import Features
-from drf_flower.table.encoding import as_table, describe_features, encode, match_names
+from drf_flower.table.encoding import as_table, describe_features, encode, match_names, names_of
 from drf_flower.table.labels import WrongTask
 from drf_flower.table.reading import fold
 from drf_flower.tasks.task import Task
@@ -22,14 +22,32 @@ from drf_flower.tasks.task import Task
 remarks = logging.getLogger("drf_flower.rows")
 
 
-class SiteTable:
-    """The rows `X` and targets `y` of the site called `name`, screened by its `policy`."""
+def split_off_people(table: Any, group: str | None) -> tuple[Any, Array | None]:
+    """The `table` without its column `group`, and the number of each row's person in it."""
+    if group is None:
+        return table, None
+    (at,) = match_names([group], names_of(table) or [])
+    if at is None:
+        raise ValueError(f"there is no column {group!r} to tell people by")
+    people = table.iloc[:, at].factorize()[0]
+    if (people < 0).any():
+        raise ValueError(f"column {group!r} names no person in {(people < 0).sum():,} rows")
+    return table.drop(columns=table.columns[at]), people
 
-    def __init__(self, name: str, X: Any, y: Any, policy: SitePolicy) -> None:
+
+class SiteTable:
+    """The rows `X` and targets `y` of the site called `name`, screened by its `policy`.
+
+    The column that `group` names is no feature. It gives `people`: each row's person, from 0.
+    """
+
+    def __init__(
+        self, name: str, X: Any, y: Any, policy: SitePolicy, group: str | None = None
+    ) -> None:
         self.name, self.y, self.policy = name, y, policy
         if len(X) < policy.leaf_floor:
             raise Refused("it has too few rows" if policy.screens else "it has no rows")
-        self.table = as_table(X)
+        self.table, self.people = split_off_people(as_table(X), group)
         if y is None or len(y) != len(self.table):
             raise ValueError(f"X has {len(self.table):,} rows, and y must have as many")
 

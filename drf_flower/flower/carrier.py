@@ -55,6 +55,14 @@ def _users_view(results: Results) -> list[tuple[int, dict[str, Scalar]]]:
     ]
 
 
+def _given_study(methods: str | Sequence[str], study: Study, **settings: Any) -> Study:
+    for name in settings:
+        raise ValueError(f"the study holds all settings, so {name} cannot be given beside it")
+    if methods and Study.of(methods).methods != study.methods:
+        raise ValueError(f"the study's method is {study.methods[0]}, not {methods}")
+    return study
+
+
 class FlowerCarrier(ABC):
     """Carries a Coordinator's requests to Flower's nodes, and their replies back.
 
@@ -69,7 +77,7 @@ class FlowerCarrier(ABC):
 
     def __init__(
         self,
-        methods: str | Sequence[str] | Study | None,
+        methods: str | Sequence[str] | None,
         settings: dict[str, Any],
         *,
         out: str | os.PathLike[str] | None,
@@ -81,20 +89,15 @@ class FlowerCarrier(ABC):
         fit_metrics_aggregation_fn: MetricsAggregationFn | None,
         evaluate_metrics_aggregation_fn: MetricsAggregationFn | None,
     ) -> None:
-        if isinstance(methods, Study):
-            if settings or min_fit_clients:
-                raise TypeError("a Study holds all its settings, so no others can be given")
-            self.study, least = methods, methods.min_sites
+        if "study" in settings:
+            self.study = _given_study(methods or self.methods, **settings)
+            listed = self.study.consortium.sites if self.study.consortium else ()
+            least = len(listed) or min_fit_clients or self.study.min_sites
         else:
-            usual = min(2, min_available_clients or 2)
-            least = min_fit_clients or settings.pop("min_sites", usual)
-            evaluate = settings.get("epsilon") is None
-            defaults: dict[str, Any] = {
-                "evaluate": evaluate,
-                "secure_sums": True,
-                "min_sites": least,
-            }
-            self.study = Study.of(methods or self.methods, **defaults | settings)
+            least = min_fit_clients or settings.pop("min_sites", min(2, min_available_clients or 2))
+            defaults = {"evaluate": settings.get("epsilon") is None, "secure_sums": True}
+            chosen = {**defaults, "min_sites": least, **settings}
+            self.study = Study.of(methods or self.methods, **chosen)
         self.out, self.timeout = out, timeout
         self._least_nodes = max(min_available_clients or 0, min_evaluate_clients or 0, least)
         self._accept_failures = accept_failures

@@ -91,4 +91,6 @@ METHOD = Method(
     private_answers={Release: _release},
     private_cost=lambda privacy: Cost(SPENDABLE * privacy.rho),
     check=_check,
+    # Whatever trees a query holds, the site bounds what it reveals, and charges the study for it.
+    is_in_study=lambda study, step, request: step < boosting.ROUNDS,
 )

@@ -13,7 +13,6 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from drf_flower.flower import internals
 from drf_flower.flower.carrier import DEFAULT_TIMEOUT, FlowerCarrier, Results
-from drf_flower.study import Study
 
 Aggregate = Callable[[list[RecordDict], str], MetricRecord]
 
@@ -56,7 +55,7 @@ class ForestStrategy(FlowerCarrier, Strategy):
 
     def __init__(
         self,
-        methods: str | Sequence[str] | Study | None = None,
+        methods: str | Sequence[str] | None = None,
         *,
         action: str | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -74,7 +73,6 @@ class ForestStrategy(FlowerCarrier, Strategy):
 
         Args:
             methods: A method's name, or several to compare. The default is the class's own.
-                A whole Study may stand here, in place of `settings` and `min_train_nodes`.
             action: Addresses `@app.train(action)` and `@app.evaluate(action)` in the ClientApp.
             out: A file for the model.
             timeout: Seconds, for the wait for nodes and for each round.

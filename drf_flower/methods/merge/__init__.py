@@ -28,6 +28,10 @@ def _check(study: Study) -> None:
             raise ValueError(f"a private forest shapes its own trees, so it does not take {name}")
 
 
+def _is_in_study(study: Study, step: int, request: Grow) -> bool:
+    return step == 0 and request.same_as(coordinator.request_for(study))
+
+
 METHODS = tuple(
     Method(
         name=name,
@@ -39,6 +43,7 @@ METHODS = tuple(
         private_answers={Grow: site.grow_privately},
         settings_type=KeptTrees if name in POLICIES else NoSettings,
         check=_check,
+        is_in_study=_is_in_study,
         votes=True,
     )
     for name, summary in _SUMMARIES.items()

@@ -14,6 +14,7 @@ from drf_flower.federation.run import Conversation, Run
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.trees import Trees
 from drf_flower.methods.merge.messages import Grow, SiteTrees
+from drf_flower.study import Study
 
 _LOWEST_SCORE = -1e250  # a regression tree's score is minus its squared error
 
@@ -102,12 +103,11 @@ def _guarantee(run: Run, replies: dict[str, SiteTrees]) -> tuple[float | None, f
     return None, None
 
 
-def train(run: Run) -> Conversation[dict[str, Forest]]:
-    """The forest of every merge in the `run`'s study. All are judged on the same trees."""
-    study = run.study
-    policies = [name for name in study.methods if name in POLICIES]
-    sites_score, weigh = bool(policies) and run.validation is None, study.combiner == "wv"
-    request = Grow(
+def request_for(study: Study) -> Grow:
+    """What the merges of `study` ask of the sites."""
+    sites_score = study.validation is None and any(name in POLICIES for name in study.methods)
+    weigh = study.combiner == "wv"
+    return Grow(
         study.n_trees,
         study.tree,
         hold_out=sites_score or weigh,
@@ -115,6 +115,12 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
         weigh=weigh,
         any_size=study.n_estimators is None,
     )
+
+
+def train(run: Run) -> Conversation[dict[str, Forest]]:
+    """The forest of every merge in the `run`'s study. All are judged on the same trees."""
+    study, request = run.study, request_for(run.study)
+    policies = [name for name in study.methods if name in POLICIES]
     merged, replies = yield from collect_trees(run, request)
     merged = replace(merged, combiner=study.combiner)
     if policies and run.validation is not None:
@@ -122,7 +128,9 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
     else:
         accuracy = np.concatenate([sent.accuracy for sent in replies.values()])
         weighted = np.concatenate([sent.weighted_accuracy for sent in replies.values()])
-    if sites_score and any(sent.guarantee and not sent.accuracy.any() for sent in replies.values()):
+    if request.score and any(
+        sent.guarantee and not sent.accuracy.any() for sent in replies.values()
+    ):
         run.note("diffprivlib's trees have no scores: pass validation=(X, y) to rank them.")
     epsilon, delta = _guarantee(run, replies)
     sizes, kept = [len(sent.trees) for sent in replies.values()], {"all": merged.trees}

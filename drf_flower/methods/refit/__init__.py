@@ -8,6 +8,15 @@ from drf_flower.federation.method import Method
 from drf_flower.methods.merge.messages import Grow
 from drf_flower.methods.refit import coordinator, site
 from drf_flower.methods.refit.messages import Calibrate, SumLeaves
+from drf_flower.study import Study
+
+
+def _is_in_study(study: Study, step: int, request: Grow | SumLeaves | Calibrate) -> bool:
+    # The site cannot tell the others' trees from made-up ones, so `refit` trusts the coordinator.
+    if isinstance(request, Grow):
+        return step == 0 and request.same_as(coordinator.request_for(study))
+    return step > 0
+
 
 METHOD = Method(
     name="refit",
@@ -17,4 +26,5 @@ METHOD = Method(
     train=coordinator.train,
     rounds=lambda study: 2 + (study.validation is None),
     answers={Grow: site.grow, SumLeaves: site.sum_leaves, Calibrate: site.sum_calibration},
+    is_in_study=_is_in_study,
 )

@@ -14,6 +14,7 @@ from drf_flower.methods.merge.coordinator import collect_trees
 from drf_flower.methods.merge.messages import Grow
 from drf_flower.methods.refit.leaves import LeafPooling, bare, pooling_for
 from drf_flower.methods.refit.messages import CALIBRATION_UNIT, Calibrate, SumLeaves
+from drf_flower.study import Study
 
 _DRAWS_PER_ROW = 3.0  # the leaves will hold all sites' rows, so finer trees do better
 
@@ -42,17 +43,22 @@ def _measured(run: Run, pooling: LeafPooling, request: Calibrate) -> Conversatio
     return np.asarray(total.view(np.int64) / CALIBRATION_UNIT)
 
 
+def request_for(study: Study) -> Grow:
+    """The trees that `study` asks of the sites."""
+    settings = study.tree
+    if settings.bootstrap and settings.max_samples is None:
+        settings = replace(settings, max_samples=_DRAWS_PER_ROW)
+    return Grow(study.n_trees, settings, hold_out=study.validation is None)
+
+
 def train(run: Run) -> Conversation[dict[str, Forest]]:
     """Merge the trees of the `run`'s sites, refit their leaves, and calibrate the forest."""
     study, pooling = run.study, pooling_for(run.schema, run.study.n_jobs)
     masked = any(run.descriptions[site].wants_masks for site in run.nodes)
-    if masked and len(run.nodes) < LEAST_MASKED_SITES:
+    accepted = study.consortium and study.consortium.few_or_uneven_sites
+    if masked and not accepted and len(run.nodes) < LEAST_MASKED_SITES:
         raise ValueError(f"the sites need secure sums over at least {LEAST_MASKED_SITES} sites")
-    settings = study.tree
-    if settings.bootstrap and settings.max_samples is None:
-        settings = replace(settings, max_samples=_DRAWS_PER_ROW)
-    grow = Grow(study.n_trees, settings, hold_out=run.validation is None)
-    merged, _ = yield from collect_trees(run, grow)
+    merged, _ = yield from collect_trees(run, request_for(study))
     scale = pooling.scale(merged.trees)
     try:
         pooled = yield from _pooled_leaves(run, pooling, merged.trees, scale)

@@ -1,0 +1,60 @@
+"""Telling how many people differ between two versions of a table, without keeping either."""
+
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from drf_flower.compiled import Array
+from drf_flower.schema import Schema
+from drf_flower.table.columns import as_text
+from drf_flower.table.reading import fold
+
+
+def _by_text(codes: Array, texts: Sequence[object]) -> Array:
+    """Codes as numbers that do not change when another study lists other categories."""
+    numbers = np.array([*(zlib.crc32(as_text(text).encode()) for text in texts), np.nan])
+    return np.asarray(numbers[np.where(codes >= 0, codes, -1).astype(np.intp)])
+
+
+def digests_of_people(
+    schema: Schema,
+    values: Array,
+    targets: Array,
+    people: Array | None,
+    columns: Sequence[str],
+    secret: bytes,
+) -> Array:
+    """One keyed 64-bit hash for each person, of the cells in all their rows.
+
+    Args:
+        schema: That of the encoded `values` and `targets`.
+        values: The rows.
+        targets: Their targets.
+        people: Each row's person, numbered from 0. With None, each row is a person.
+        columns: The folded names of the columns that count.
+        secret: The key, without which a hash tells nothing.
+    """
+    place = {fold(name): at for at, name in enumerate(schema.names)}
+    cells = [_by_text(targets, schema.classes) if schema.classes else targets]
+    for at in map(place.__getitem__, columns):
+        categories = schema.columns[at].categories
+        cells.append(_by_text(values[:, at], categories) if categories else values[:, at])
+    rows = np.column_stack(cells).astype(np.float64, order="C")
+    rows[np.isnan(rows)] = np.nan  # NaN has many bit patterns
+    key = hashlib.sha256(secret).digest()
+    hashes = b"".join(hashlib.blake2b(row.data, key=key, digest_size=8).digest() for row in rows)
+    by_row = np.frombuffer(hashes, "<u8")
+    if people is None:
+        return by_row
+    by_person = np.zeros(people.max(initial=-1) + 1, np.uint64)
+    np.add.at(by_person, people, by_row)
+    return by_person
+
+
+def count_changed(before: Array, after: Array) -> int:
+    """The fewest people who joined, left or changed between digests `before` and `after`."""
+    old, new = Counter(before.tolist()), Counter(after.tolist())
+    return max((old - new).total(), (new - old).total())
