@@ -8,8 +8,11 @@ from studies import Hospitals, new_key, reason
 from tables import contents, patients
 from wire import answer_in, ask_in, asking
 
+from drf_flower import SitePolicy
 from drf_flower.client import ForestClient
+from drf_flower.federation.approval import Approvals
 from drf_flower.federation.coordinator import Coordinator
+from drf_flower.federation.disclosure import approval_screen
 from drf_flower.federation.protocol import Describe, Refusal
 from drf_flower.federation.run import Interrupted
 from drf_flower.forest.tree_settings import TreeSettings
@@ -227,3 +230,28 @@ def test_a_study_runs_through_both_flower_apis(tmp_path):
         ForestStrategy(study=hospitals.study, max_depth=3)
     with pytest.raises(ValueError, match="go together"):
         ForestClient(*hospitals.tables["a"], study=hospitals.study)
+
+
+def screen(hospitals, name="a"):
+    policy = SitePolicy(folder=hospitals.folder / name)
+    key = hospitals.folder / f"{name}.key"
+    approvals = Approvals(hospitals.study, key, *hospitals.tables[name], policy)
+    return " ".join(approval_screen(approvals, METHODS).split())
+
+
+def test_the_screen_lists_every_column_and_what_changed(tmp_path):
+    X, y = patients(600)
+    X = X.assign(**{f"lab {at}\x1b[2J": X.age * at for at in range(30)})
+    hospitals = Hospitals(tmp_path, rows=(X, y), leaf_floor=7)
+    shown = screen(hospitals)
+    assert all(name.replace("\x1b", " ") in shown for name in X) and "\x1b" not in shown
+    assert "east, north, south, west" in shown and "rests on 7 or more people" in shown
+    assert METHODS["all"].discloses in shown and shown.endswith(hospitals.study.fingerprint)
+    hospitals.run()
+    hospitals.tables["a"] = tuple(part[9:] for part in hospitals.tables["a"])
+    assert "once before. 9 people have joined, left or changed" in screen(hospitals)
+
+
+def test_the_screen_of_a_private_study_gives_its_epsilon_and_promises_no_count(tmp_path):
+    shown = screen(Hospitals(tmp_path, "private", epsilon=1000))
+    assert "ε = 1000" in shown and "number of rows" not in shown

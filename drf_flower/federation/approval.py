@@ -159,6 +159,8 @@ class Approvals:
     Attributes:
         name: What the study calls the site.
         policy: The site's rules in the study.
+        n_rows: How many rows it has.
+        n_people: How many people they are of.
     """
 
     def __init__(
@@ -179,6 +181,8 @@ class Approvals:
         nothing = np.empty((0, len(self._schema.columns))), np.empty(0)
         self._rows: tuple[Array, Array] = table.encode(self._schema) if table else nothing
         self._people = table.people if table else None
+        self.n_rows = len(X)
+        self.n_people = len(X) if self._people is None else int(self._people.max()) + 1
 
     @cached_property
     def _rows_hash(self) -> bytes:
@@ -231,16 +235,15 @@ class Approvals:
     def changed_people(self) -> list[int]:
         """For each earlier approval that answered anything about such rows, how many differ now."""
         names, changes = set(map(fold, self._schema.names)), []
-        n_people = len(self._digests([]))
         for folder, record in self._stored().items():
             if not (folder / "steps" / "2").exists() or names.isdisjoint(record.columns):
                 continue
             before = np.frombuffer((folder / "people").read_bytes(), "<u8")
-            changed = most = max(len(before), n_people)
+            changed = most = max(len(before), self.n_people)
             if names.issuperset(record.columns):
                 changed = count_changed(before, self._digests(record.columns))
             # Under other columns or units nobody matches, and only the numbers compare.
-            changes.append(abs(n_people - len(before)) if changed == most else changed)
+            changes.append(abs(self.n_people - len(before)) if changed == most else changed)
         return changes
 
     def check_change(self) -> None:

@@ -28,6 +28,8 @@ class Method:
         name: What users and site policies call it.
         summary: What its forest is, for reports.
         discloses: What the coordinator learns from it, for site operators and reports.
+        sends: What a site sends for it, in the words of the approval screen.
+        discloses_to_sites: What the other sites learn from it, in the same words.
         train: The coordinator's half. It returns the forest under the method's name, and may
             return those of the study's other methods too, if they come from the same rounds.
         rounds: How many rounds `train` takes for a study, on data of ordinary size. Methods with
@@ -51,6 +53,8 @@ class Method:
     name: str
     summary: str
     discloses: str
+    sends: str = "Its answers to the method's requests."
+    discloses_to_sites: str = "The other sites get the model."
     train: Callable[[Run], Conversation[Mapping[str, Forest]]]
     rounds: Callable[[Study], int]
     answers: Mapping[type, Callable[[SiteRows, Any], Message | list[Array]]] = field(

@@ -37,6 +37,7 @@ METHODS = tuple(
         name=name,
         summary=summary,
         discloses="The coordinator gets each site's trees: their thresholds and their leaves.",
+        sends="Decision trees grown on your rows, and how well each does on rows held back.",
         train=coordinator.train,
         rounds=lambda study: 1,
         answers={Grow: site.grow},

@@ -23,6 +23,9 @@ METHOD = Method(
     summary="the sites' trees, with leaves set from all sites' sums",
     discloses="The coordinator gets each site's trees, and the pooled counts in leaves of its own "
     "choice. From those it can rebuild the pooled rows to bin precision.",
+    sends="Decision trees grown on your rows, and masked counts of your rows in all sites' trees.",
+    discloses_to_sites="The other sites get all trees with their pooled counts, from which each "
+    "can subtract its own.",
     train=coordinator.train,
     rounds=lambda study: 2 + (study.validation is None),
     answers={Grow: site.grow, SumLeaves: site.sum_leaves, Calibrate: site.sum_calibration},
