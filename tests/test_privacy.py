@@ -41,8 +41,6 @@ from drf_flower.privacy.sketch import ladders, one_leaf
 from drf_flower.strategies import PerClientWeightedAccuracy, PrivateForest, message
 from drf_flower.table.columns import Column
 
-pytest.importorskip("opendp", reason="needs the extra `dp`")
-
 PUBLIC = Schema(
     (Column("age", bounds=(0.0, 100.0)), Column("ward", "category", ("west", "east"))),
     ("well", "ill"),

@@ -100,7 +100,6 @@ def test_a_schema_loads_and_trains(task, classes):
 
 
 def test_what_a_ledger_has_spent_still_counts(site_folder, tmp_path):
-    pytest.importorskip("opendp")
     schema = Schema.load(STORED / "schema-classification.json")
 
     def spend(epsilon, folder):

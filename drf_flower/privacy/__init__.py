@@ -1,4 +1,4 @@
-"""Differential privacy: noise, budgets and private forests. docs/privacy.md has the argument.
+"""Noise, budgets and private forests. docs/differential-privacy.md has the argument.
 
 The guarantee rests on `sample` (rows under a public schema), `releases` (the sums that leave a
 site, and their sensitivity), `noise` and `budget`. `sketch`, `guided`, `boosting` and

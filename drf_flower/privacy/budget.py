@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from drf_flower.atomic import write_atomically
-from drf_flower.privacy.noise import require_opendp, rho_for
+from drf_flower.privacy.noise import rho_for
 
 DEFAULT_DELTA = 1e-6
 SPENDABLE = 1 - 1e-9  # of a budget, so that its parts never add up to more by rounding
@@ -31,7 +31,6 @@ class Privacy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def of(cls, epsilon: Any, delta: Any = None) -> Self:
         """From a user's `epsilon` and `delta`, which are checked. No delta means the default."""
-        require_opendp()
         pair = epsilon, DEFAULT_DELTA if delta is None else delta
         if any(isinstance(value, bool) or not isinstance(value, Real) for value in pair):
             raise ValueError(f"epsilon and delta must be numbers, not {pair!r}")
@@ -81,7 +80,7 @@ class _LedgerFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Ledger:
-    """What one site has spent over all runs. docs/privacy.md gives the file's format.
+    """What one site has spent over all runs. docs/differential-privacy.md has the format.
 
     Args:
         path: The JSON file, which several sites and processes may share.

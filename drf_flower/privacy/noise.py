@@ -13,30 +13,28 @@ _ROUND_UP = 1 + 1e-12  # so that floating-point error can only add noise
 
 
 @functools.cache
-def require_opendp() -> Any:
-    """The opendp package, ready for use, or an ImportError that names the extra to install."""
-    try:
-        # opendp.prelude would import scikit-learn, and slow a site's every message.
-        import opendp.combinators
-        import opendp.domains
-        import opendp.measurements
-        import opendp.metrics
-        import opendp.mod
-    except ImportError as error:
-        raise ImportError("differential privacy needs OpenDP: install the extra `dp`") from error
+def _opendp() -> Any:
+    """The opendp package, which is slow to import and so waits until it is needed."""
+    # opendp.prelude would import scikit-learn, and slow a site's every message.
+    import opendp.combinators
+    import opendp.domains
+    import opendp.measurements
+    import opendp.metrics
+    import opendp.mod
+
     opendp.mod.enable_features("contrib")
     return opendp
 
 
 @functools.cache
 def _integers() -> Any:
-    domains = require_opendp().domains
+    domains = _opendp().domains
     return domains.vector_domain(domains.atom_domain(T="i64"))
 
 
 @functools.lru_cache
 def _gaussian(scale: float) -> Any:
-    dp = require_opendp()
+    dp = _opendp()
     return dp.measurements.make_gaussian(_integers(), dp.metrics.l2_distance(T="f64"), scale=scale)
 
 
@@ -57,7 +55,7 @@ def laplace(exact: Array, epsilon: float) -> Array:
 
     It is `epsilon`-DP, if one row moves the integers in `exact` by at most 1 in L1.
     """
-    dp = require_opendp()
+    dp = _opendp()
     metric = dp.metrics.l1_distance(T="i64")
     return _apply(dp.measurements.make_laplace(_integers(), metric, _ROUND_UP / epsilon), exact)
 
@@ -65,7 +63,7 @@ def laplace(exact: Array, epsilon: float) -> Array:
 @functools.cache
 def rho_for(epsilon: float, delta: float) -> float:
     """The largest ρ for which ρ-zCDP implies (`epsilon`, `delta`)-DP."""
-    dp, epsilon = require_opendp(), min(epsilon, _LARGEST_EPSILON)
+    dp, epsilon = _opendp(), min(epsilon, _LARGEST_EPSILON)
 
     def mechanism(scale: float) -> Any:
         approximate = dp.combinators.make_zCDP_to_approxDP(_gaussian(scale))
