@@ -21,3 +21,16 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o66
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_new(private: dict[Path, bytes], public: dict[Path, bytes]) -> None:
+    """Write files, or none if one exists. Unlike the `public`, the `private` are their owner's."""
+    files = private | public
+    for path in files:
+        if os.path.lexists(path):
+            raise ValueError(f"{path} exists, and is never overwritten: choose another name")
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = 0o600 if path in private else 0o644
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)

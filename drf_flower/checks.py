@@ -6,6 +6,14 @@ from typing import Any
 from drf_flower.limits import MAX_ROWS
 
 
+class Faults(ValueError):
+    """Several faults at once, as `lines` that a terminal shows apart."""
+
+    def __init__(self, *lines: str) -> None:
+        super().__init__("\n".join(lines))
+        self.lines = lines
+
+
 def require(condition: object, fault: str) -> None:
     """Raise ValueError with the text `fault` unless `condition` holds."""
     if not condition:

@@ -7,5 +7,6 @@ MAX_ROWS = 2**30  # at one site: a tree's row weights add up in 31 bits
 MAX_TREES = 1_000_000
 MAX_TREES_TIMES_CLASSES = 10**8
 MAX_MESSAGE_BYTES = 2**32
+MAX_TOML_BYTES = 2**24  # of a study or a mapping
 
 GUARDED_FLOOR = 5  # the fewest people that a guarded site lets stand behind anything that leaves it

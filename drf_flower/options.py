@@ -71,7 +71,16 @@ TRAINING = {
     "min_sites": Option("min-sites", Count, "N", "The fewest sites that may train."),
     "epsilon": Option("epsilon", float, "X", "The ε of differential privacy."),
     "delta": Option("delta", float, "X", "Its δ."),
+    "honest_sites": Option(
+        "honest-sites", Count, "N", "Sites trusted to add their share of noise."
+    ),
     "schema": Option("schema", str, "FILE", "A public schema, which private training needs."),
+}
+
+# What a study says of its rows.
+SUBJECT = {
+    "group": Option("group", str, "COL", "The column that names each row's person."),
+    "positive": Option("positive", str, "CLASS", "The class that scores are about."),
 }
 
 # How one table is dealt out to sites.
@@ -130,7 +139,9 @@ EXPERIMENT = {
     "epsilons": Option("epsilons", float, "X", "An ε to try.", True, _WORDS),
 }
 
-OPTIONS: dict[str, Option] = READING | TRAINING | DIVISION | POLICY | RUNNING | EXPERIMENT | SCALING
+OPTIONS: dict[str, Option] = (
+    READING | TRAINING | SUBJECT | DIVISION | POLICY | RUNNING | EXPERIMENT | SCALING
+)
 
 
 def checked(option: Option, value: Any, key: str = "") -> Any:

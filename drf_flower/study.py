@@ -2,9 +2,11 @@
 
 import base64
 import hashlib
+import json
+import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -12,6 +14,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 import numpy as np
 
+from drf_flower import study_file
 from drf_flower.checks import check_count
 from drf_flower.forest.model import parse_voting
 from drf_flower.forest.tree_settings import TreeSettings
@@ -20,6 +23,8 @@ from drf_flower.options import DIVISION, READING, take
 from drf_flower.privacy.budget import Privacy
 from drf_flower.privacy.sketch import check_schema
 from drf_flower.schema import Schema
+from drf_flower.table.columns import Label, as_text
+from drf_flower.table.labels import positions
 from drf_flower.table.reading import Reading, parse_reading
 from drf_flower.tasks import find_task
 from drf_flower.tasks.task import Combiner, Task
@@ -28,11 +33,6 @@ from drf_flower.threads import count_threads
 DEFAULT_METHOD = "rf_s_dts_wa"
 DEFAULT_TASK = "classification"
 DEFAULT_TREES = 100
-
-_AGREED = (
-    *("methods", "seed", "tree", "n_estimators", "voting", "method_settings", "schema"),
-    *("privacy", "honest_sites", "evaluate", "group", "leaf_floor", "consortium"),
-)
 
 OwnSettings = TypeVar("OwnSettings", bound=msgspec.Struct)
 
@@ -73,6 +73,25 @@ class Consortium(msgspec.Struct, frozen=True, kw_only=True):
     certificate: str = ""
     few_or_uneven_sites: bool = False
 
+    @classmethod
+    def of(cls, written: study_file.StudyFile) -> Self | None:
+        """Those whom the study file `written` lists, or None if it is for one machine."""
+        from drf_flower.certificates import spell_certificate, split_address
+
+        address, certificate = written.coordinator.address, written.coordinator.certificate
+        if address:
+            split_address(address)
+        if not written.sites:
+            if address or certificate:
+                raise ValueError("it has a coordinator, but no [sites]")
+            return None
+        return cls(
+            sites=written.site_keys(),
+            address=address,
+            certificate=certificate and spell_certificate(certificate),
+            few_or_uneven_sites=written.accept_few_or_uneven_sites,
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
@@ -88,6 +107,9 @@ class Study:
         voting: How a merged forest's trees vote.
         method_settings: Settings that only some methods take, which those methods check.
         schema: A public schema, used in place of what the sites describe.
+        positive: The class that scores such as sensitivity are about.
+        target_range: The plausible values of a numeric target.
+        target_unit: What it is measured in.
         files: Where the rows are, if the run itself reads them.
         reading: How files are read.
         division: How their rows are made into sites. None makes a site of each file.
@@ -111,6 +133,9 @@ class Study:
     voting: str = "soft"
     method_settings: Mapping[str, Any] = field(default_factory=dict)
     schema: Schema | None = None
+    positive: Label | None = None
+    target_range: tuple[float, float] | None = None
+    target_unit: str = ""
     files: tuple[Path, ...] = ()
     reading: Reading = field(default_factory=Reading)
     division: Division | None = None
@@ -185,9 +210,40 @@ class Study:
             settings["schema"] = Schema.load(settings["schema"])
         return cls.of(**settings, files=tuple(files))
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read the study file at `path`. One that is not valid is a ValueError that says why.
+
+        The method's name and its own settings are checked by whatever takes the study.
+        """
+        try:
+            written = study_file.read_study_file(path)
+            target, schema = written.target, written.schema()
+            study = cls.of(
+                **written.training(),
+                task=target.task,
+                schema=schema,
+                reading=schema.reading,
+                positive=target.positive,
+                target_range=target.range,
+                target_unit=target.unit,
+                group=written.group,
+                leaf_floor=written.leaf_floor,
+                evaluate=written.validation == "hold-out",
+                consortium=Consortium.of(written),
+            )
+            if study.privacy and study.evaluate:
+                raise ValueError('with epsilon no exact score may leave: set validation = "none"')
+            if study.consortium:
+                check_count("honest_sites", study.honest_sites, 1, len(study.consortium.sites))
+            return replace(study, method_settings=written.method.settings)
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(path)} is not a valid study: {error}") from None
+
     def __post_init__(self) -> None:
         count_threads(self.n_jobs)
         check_count("min_sites", self.min_sites, 1)
+        check_count("leaf_floor", self.leaf_floor, 1)
         if self.n_estimators is not None:
             check_count("n_estimators", self.n_estimators, 1, MAX_TREES)
         if self.combiner not in self.task.combiners:
@@ -202,16 +258,77 @@ class Study:
             raise ValueError(
                 f"the schema is one for {self.schema.task_name}, but the task is {self.task.name}"
             )
+        if self.schema and self.positive is not None:
+            classes = self.schema.classes
+            if (at := positions(classes, [self.positive])[0]) < 0:
+                raise ValueError(f"the positive class {self.positive!r} is not among the classes")
+            object.__setattr__(self, "positive", classes[at])
         if self.privacy and self.task.statistic != "counts":
             raise ValueError("differential privacy is for classification only")
         if self.privacy and self.schema:
             check_schema(self.schema)
 
+    def terms(self) -> dict[str, Any]:
+        """All that sites agree to, under the study file's keys. Defaults are left out."""
+        reading, schema, lean = self.reading, self.schema, study_file.without_defaults
+        consortium = self.consortium or Consortium(sites={})
+        target = {
+            "column": reading.target,
+            "task": self.task.name,
+            "classes": list(schema.classes) if schema else [],
+            "positive": self.positive,
+            "labels": reading.labels,
+            "unit": self.target_unit,
+            "range": study_file.range_terms(self.target_range),
+            **study_file.cell_terms(reading.target or "", reading),
+        }
+        columns = [study_file.column_terms(c, reading) for c in schema.columns] if schema else []
+        coordinator = {"address": consortium.address, "certificate": consortium.certificate}
+        terms = {
+            "version": 1,  # the oldest that has these keys
+            "group": self.group,
+            "missing": study_file.cell_terms("*", reading)["missing"],
+            "validation": "hold-out" if self.evaluate else "none",
+            "leaf_floor": self.leaf_floor,
+            "accept_few_or_uneven_sites": consortium.few_or_uneven_sites,
+            "target": lean(target, study_file.TargetEntry),
+            "method": lean(self._method_terms(), study_file.MethodEntry),
+            "columns": [lean(column, study_file.ColumnEntry) for column in columns],
+            "sites": consortium.sites,
+            "coordinator": lean(coordinator, study_file.CoordinatorEntry),
+            # No file can say these, but a study that was made in Python can.
+            "other_methods": list(self.methods[1:]),
+            "by_position": True if schema and not schema.named else None,
+            "model_reading": [schema.reading] if schema and schema.reading != reading else None,
+        }
+        return lean(terms, study_file.StudyFile)
+
+    def _method_terms(self) -> dict[str, Any]:
+        usual = TreeSettings.of(self.task).parameters()
+        # By spelling, since 1 and 1.0 are different settings. None means all, as 1.0 does.
+        tree = {
+            name: 1.0 if value is None else value
+            for name, value in self.tree.parameters().items()
+            if repr(value) != repr(usual[name])
+        }
+        if isinstance(weights := tree.get("class_weight"), dict):
+            tree["class_weight"] = {as_text(label): float(weights[label]) for label in weights}
+        return {
+            "name": self.methods[0],
+            "seed": self.seed,
+            "trees": self.n_estimators,
+            **(msgspec.structs.asdict(self.privacy) if self.privacy else {}),
+            "honest_sites": self.honest_sites,
+            "voting": self.voting,
+            **tree,
+            "settings": dict(self.method_settings),
+        }
+
     @cached_property
     def digest(self) -> bytes:
-        """A hash of all that sites agree to."""
-        agreed = {name: getattr(self, name) for name in _AGREED} | {"task": self.task.name}
-        return hashlib.sha256(msgspec.json.encode(agreed, order="deterministic")).digest()
+        """A hash of the `terms`. A study file gives the same one in every release."""
+        text = json.dumps(msgspec.to_builtins(self.terms()), sort_keys=True)
+        return hashlib.sha256(text.encode()).digest()
 
     @property
     def fingerprint(self) -> str:

@@ -15,9 +15,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from drf_flower.deployment.certificates import write_certificates, write_node_keys
+from drf_flower.certificates import write_certificates
 from drf_flower.deployment.project import write_project
 from drf_flower.deployment.proxy import write_proxy_config
+from drf_flower.keys import write_node_keys
 
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 PINNED_NODE = """

@@ -11,7 +11,7 @@ from wire import answer_in
 from drf_flower import Schema, SitePolicy, Study
 from drf_flower.client import ForestClient
 from drf_flower.federation.coordinator import Coordinator
-from drf_flower.federation.identity import spell_public_key
+from drf_flower.keys import spell_public_key
 from drf_flower.methods import METHODS
 from drf_flower.study import Consortium
 

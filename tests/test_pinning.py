@@ -15,9 +15,10 @@ from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 from flower_runtime import deployment, stop, wait_until
 
-from drf_flower.deployment.certificates import write_certificates, write_node_keys
+from drf_flower.certificates import write_certificates
 from drf_flower.deployment.proxy import write_proxy_config
 from drf_flower.flower.supernode import FAILURE_REASON, run_supernode
+from drf_flower.keys import write_node_keys
 
 INSTALLED_CLIENT = """
 import os

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 
 import typer
 
+from drf_flower.checks import Faults
 from drf_flower.cli.commands import check, export, predict, schema, simulate
 from drf_flower.cli.deployment_commands import init, site
+from drf_flower.cli.study_commands import fingerprint, key, study
 from drf_flower.command_line import new_app
 
 
 def build_app() -> typer.Typer:
     """The app with every command."""
     app = new_app("Train one random forest across sites that cannot pool their rows.")
-    for command in (check, simulate, predict, export, schema, init, site):
+    for command in (check, simulate, predict, export, schema, key, study, fingerprint, init, site):
         app.command()(command)
     return app
 
@@ -23,6 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         build_app()(arguments, prog_name="drf-flower")
     except (ValueError, OSError) as error:
-        message = "".join(letter if letter.isprintable() else " " for letter in str(error))
-        print(f"Error: {message}", file=sys.stderr)
+        lines = error.lines if isinstance(error, Faults) else [str(error)]
+        shown = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
+        print("Error:", "\n".join(shown), file=sys.stderr)
         sys.exit(1)

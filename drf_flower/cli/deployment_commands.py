@@ -45,10 +45,10 @@ def site(
 ) -> None:
     """Take part in a coordinator's runs, running none of its code."""
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")  # read when Flower is imported
-    from drf_flower.deployment.certificates import write_node_keys
     from drf_flower.deployment.disclosure import disclosure
     from drf_flower.deployment.site_app import client_app, open_client, site_name
     from drf_flower.flower.supernode import check_address, run_supernode
+    from drf_flower.keys import write_node_keys
     from drf_flower.study import DEFAULT_TASK
     from drf_flower.tasks import find_task
 

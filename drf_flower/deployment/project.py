@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 from jinja2 import Template
 
-from drf_flower.deployment.certificates import write_certificates
+from drf_flower.certificates import write_certificates
 from drf_flower.deployment.proxy import write_proxy_config
 
 _APP = '''"""The installed drf-flower does the work. Pinned sites never run this file."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Template
 
-from drf_flower.deployment.certificates import Certificates
+from drf_flower.certificates import Certificates
 
 
 def write_proxy_config(

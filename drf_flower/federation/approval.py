@@ -34,6 +34,7 @@ from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Ask, Describe, Finish, Refused, SumKey
 from drf_flower.federation.site_table import SiteTable
 from drf_flower.federation.summing import require_enough_sites
+from drf_flower.keys import read_key, spell_public_key
 from drf_flower.packet import Packet, from_tensors, to_tensors
 from drf_flower.study import Study
 from drf_flower.table.reading import fold
@@ -170,8 +171,8 @@ class Approvals:
             raise ValueError("the study lists no sites: draft one with `drf-flower study`")
         if policy.folder is None:
             raise ValueError("a site in a study needs a folder for its approvals")
-        self.study, self._schema, self._key = study, study.schema, identity.read_key(key)
-        self._public_key = identity.spell_public_key(self._key.public_key())
+        self.study, self._schema, self._key = study, study.schema, read_key(key)
+        self._public_key = spell_public_key(self._key.public_key())
         names = {listed: site for site, listed in study.consortium.sites.items()}
         if self._public_key not in names:
             raise ValueError(f"the study does not list the key {key} for any site")

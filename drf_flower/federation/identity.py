@@ -1,44 +1,12 @@
-"""A site's lasting key. It signs each approval, and Flower knows the site's node by it."""
+"""A site's signature on its approval of a study."""
 
-import os
-from pathlib import Path
-
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-SiteKey = ec.EllipticCurvePrivateKey
+from drf_flower.keys import SiteKey, parse_public_key
 
 _ECDSA = ec.ECDSA(hashes.SHA384())
-_NOT_ECDSA = "it is not an ECDSA key, the only kind that Flower accepts"
-
-
-def read_key(path: str | os.PathLike[str]) -> SiteKey:
-    """The private key in the OpenSSH file at `path`."""
-    try:
-        key = serialization.load_ssh_private_key(Path(path).read_bytes(), password=None)
-        if not isinstance(key, SiteKey):
-            raise ValueError(_NOT_ECDSA)
-    except (OSError, TypeError, ValueError, UnsupportedAlgorithm) as error:
-        raise ValueError(f"cannot read the private key {path}: {error}") from error
-    return key
-
-
-def parse_public_key(text: str) -> ec.EllipticCurvePublicKey:
-    """The public key whose OpenSSH line is `text`."""
-    try:
-        key = serialization.load_ssh_public_key(text.encode())
-    except UnsupportedAlgorithm:
-        raise ValueError(_NOT_ECDSA) from None
-    if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise ValueError(_NOT_ECDSA)
-    return key
-
-
-def spell_public_key(key: ec.EllipticCurvePublicKey) -> str:
-    """The OpenSSH line of `key`, as a study lists it."""
-    return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
 
 
 def _statement(study_digest: bytes, site: str, sum_key: bytes) -> bytes:

@@ -47,12 +47,18 @@ class Column(
         kind: "number", "category" or "date". A date, and so its bounds, counts days since 1970.
         categories: The texts that a column of categories can hold, in the order of their codes.
         bounds: The least and greatest value of a number or date, where they are known.
+        unit: What a number is measured in, for people to read.
+        optional: A table may lack the column, which then counts as missing.
+        coded: Its numbers are codes, so a study knows none outside `bounds`.
     """
 
     name: str
     kind: Kind = "number"
     categories: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None
+    unit: str = ""
+    optional: bool = False
+    coded: bool = False
 
     def __post_init__(self) -> None:
         if self.categories:

@@ -1,4 +1,4 @@
-"""The coordinator's TLS certificates and the sites' keys."""
+"""The coordinator's TLS certificates, and the address that they are for."""
 
 import ipaddress
 import os
@@ -10,7 +10,10 @@ import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
+
+from drf_flower.atomic import write_new
+from drf_flower.keys import new_key
 
 LIFETIME = timedelta(days=730)
 _UNENCRYPTED = serialization.NoEncryption()
@@ -37,7 +40,7 @@ def write_certificates(folder: Path, host: str) -> Certificates:
     The authority's key is never stored, so it can vouch for no other server.
     """
     names = {_subject_name(host), _subject_name("127.0.0.1")}
-    authority_key, server_key = _new_key(), _new_key()
+    authority_key, server_key = new_key(), new_key()
     signer = authority_key.public_key()
     authority = (
         _draft(_AUTHORITY, signer)
@@ -56,26 +59,63 @@ def write_certificates(folder: Path, host: str) -> Certificates:
     files = Certificates(folder / "ca.crt", folder / "server.crt", folder / "server.key")
     secret = server_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, _UNENCRYPTED)
     public = {files.authority: authority, files.server: server}
-    _write_new(
+    write_new(
         private={files.server_key: secret},
         public={path: each.public_bytes(Encoding.PEM) for path, each in public.items()},
     )
     return files
 
 
-def write_node_keys(private_key: Path) -> Path:
-    """Make a site's key pair, and return the file that `flwr supernode register` takes."""
-    key = _new_key()
-    public_key = private_key.with_name(private_key.name + ".pub")
-    _write_new(
-        private={private_key: key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, _UNENCRYPTED)},
-        public={public_key: key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)},
+def tls_key_path(study_path: str | os.PathLike[str]) -> Path:
+    """Where the coordinator of the study at `study_path` keeps its TLS key.
+
+    The file holds the certificate too, so it is all that `ssl.SSLContext.load_cert_chain` needs.
+    """
+    return Path(study_path).with_suffix(".tls.key")
+
+
+def new_certificate(host: str) -> tuple[str, bytes]:
+    """A certificate for `host` and 127.0.0.1, and the content of its key's file.
+
+    It signs itself and can sign no other, so whoever trusts it trusts one server.
+    """
+    key, names = new_key(), {_subject_name(host), _subject_name("127.0.0.1")}
+    certificate = (
+        _draft(_SERVER, key.public_key(), issuer=_SERVER)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), critical=False)
+        .sign(key, hashes.SHA384())
+        .public_bytes(Encoding.PEM)
     )
-    return public_key
+    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, _UNENCRYPTED)
+    return certificate.decode(), secret + certificate
 
 
-def _new_key() -> ec.EllipticCurvePrivateKey:
-    return ec.generate_private_key(ec.SECP384R1())
+def spell_certificate(text: str) -> str:
+    """The one certificate in `text`, in PEM form and whatever the text's layout."""
+    if "PRIVATE KEY" in text:
+        raise ValueError(
+            "the coordinator's certificate holds a private key, which must stay secret"
+        )
+    try:
+        (certificate,) = x509.load_pem_x509_certificates(
+            "\n".join(map(str.strip, text.split("\n"))).encode()
+        )
+    except ValueError:
+        raise ValueError("the coordinator's certificate must be one, whole, in PEM form") from None
+    return certificate.public_bytes(Encoding.PEM).decode()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and the port of an `address` that is HOST:PORT. An IPv6 host stands in brackets."""
+    parts = re.fullmatch(r"(?:\[(.+)\]|([^:/]+)):([0-9]{1,5})", address)
+    if not parts or not 0 < int(parts[3]) < 2**16:
+        raise ValueError(
+            f"the address must be HOST:PORT, such as example.org:8443, not {address!r}"
+        )
+    _subject_name(host := parts[1] or parts[2])
+    return host, int(parts[3])
 
 
 def _subject_name(host: str) -> x509.GeneralName:
@@ -87,25 +127,15 @@ def _subject_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _draft(subject: x509.Name, key: ec.EllipticCurvePublicKey) -> x509.CertificateBuilder:
+def _draft(
+    subject: x509.Name, key: ec.EllipticCurvePublicKey, issuer: x509.Name = _AUTHORITY
+) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     return x509.CertificateBuilder(
-        issuer_name=_AUTHORITY,
+        issuer_name=issuer,
         subject_name=subject,
         public_key=key,
         serial_number=x509.random_serial_number(),
         not_valid_before=now - _CLOCK_SKEW,
         not_valid_after=now + LIFETIME,
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
-
-
-def _write_new(private: dict[Path, bytes], public: dict[Path, bytes]) -> None:
-    files = private | public
-    for path in files:
-        if path.exists():
-            raise ValueError(f"{path} exists: keys and certificates are never overwritten")
-    for path, content in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        mode = 0o600 if path in private else 0o644
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)

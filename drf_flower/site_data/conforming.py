@@ -1,0 +1,310 @@
+"""Brings a table under a study's names and values, and collects every way in which it differs."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drf_flower.checks import Faults, require
+from drf_flower.site_data import comparison
+from drf_flower.site_data.comparison import Mismatch, listed
+from drf_flower.site_data.mapping import SiteMapping
+from drf_flower.study import Study
+from drf_flower.study_file import EPOCH
+from drf_flower.table.columns import Column, as_text
+from drf_flower.table.encoding import as_table, match_names, names_of
+from drf_flower.table.labels import positions
+from drf_flower.table.reading import fold
+
+# A key of the targets' `attrs`. Mapping labels twice could swap classes, so it says they are done.
+_LABELLED_FOR = "drf_flower.labels"
+_MOST_LABELS_LOST = 0.05  # of a site's rows, even if they are fewer people than the floor
+
+
+def columns_read(study: Study) -> list[Column]:
+    """All that `study` reads of a table: the group if it has one, the features, and the target."""
+    if not study.schema:
+        raise ValueError("the study lists no columns: draft one with `drf-flower study`")
+    target = Column(
+        study.reading.target or "the target",
+        "category" if study.schema.classes else "number",
+        bounds=study.target_range,
+        unit=study.target_unit,
+    )
+    group = [Column(study.group, "category")] if study.group else []
+    return [*group, *study.schema.columns, target]
+
+
+def conform(X: Any, y: Any, study: Study, site: str = "the table") -> tuple[Any, Any, list[str]]:
+    """The rows `X` and targets `y` as `study` has them, and notes on what was left out.
+
+    Raises one ValueError that lists every mismatch, and calls the table `site`.
+    """
+    *wanted, target = columns_read(study)
+    assert study.schema
+    require(y is not None and len(y) == len(X), f"X has {len(X):,} rows, and y must have as many")
+    if not len(X) or not study.schema.named:
+        return X, y, []
+    table = as_table(X)
+    if (names := names_of(table)) is None:
+        names = [column.name for column in wanted]
+        fault = f"{site} has no column names, so it needs the study's {len(names)}, in their order"
+        require(table.shape[1] == len(names), fault)
+        table = pd.DataFrame(table)
+    check = TableCheck(study, SiteMapping(), in_file=False)
+    places = check.find(wanted, names)
+    cells = {name: table.iloc[:, at].reset_index(drop=True) for name, at in places.items()}
+    labels = y if isinstance(y, pd.Series) else pd.Series(np.asarray(y, object).ravel())
+    cells[target.name] = labels.reset_index(drop=True).infer_objects()
+    return check.finish(cells, site)
+
+
+class TableCheck:
+    """Gathers the `mismatches` and `notes` of one table against `study`, under a site's `mapping`.
+
+    Unless the table is `in_file`, it has no mapping file, and the mends are left out.
+    """
+
+    def __init__(self, study: Study, mapping: SiteMapping, in_file: bool = True) -> None:
+        self._study, self._mapping, self._in_file = study, mapping, in_file
+        self._people: Any = None
+        self.mismatches: list[Mismatch] = []
+        self.notes: list[str] = []
+
+    def find(self, wanted: Sequence[Column], names: Sequence[str]) -> dict[str, int]:
+        """The index among a table's `names` of each `wanted` column that it has."""
+        mapping, places = self._mapping, {}
+        sources = {new: old for old, new in mapping.rename.items()}
+        given_away = set(map(fold, mapping.rename))
+        asked = {
+            c.name: sources.get(c.name, c.name) for c in wanted if c.name not in mapping.constant
+        }
+        asked = {n: old for n, old in asked.items() if n in sources or fold(n) not in given_away}
+        keys = set(map(fold, asked.values()))
+        used = [at for at, name in enumerate(names) if fold(name) in keys]  # the rest may repeat
+        matches = match_names(list(asked.values()), [names[at] for at in used])
+        places = {n: used[at] for n, at in zip(asked, matches, strict=True) if at is not None}
+        spare = {fold(name): name for name in names if fold(name) not in keys}
+        for column in wanted:
+            if column.name not in places and column.name not in mapping.constant:
+                self._lacks(column, sources.get(column.name), spare)
+        return places
+
+    def _lacks(self, column: Column, source: str | None, spare: dict[str, str]) -> None:
+        name, word = column.name, fold(source or column.name)
+        close = []
+        if len(self.mismatches) + len(self.notes) < 100:  # each search reads every spare name
+            close = [key for key in spare if word in key] or difflib.get_close_matches(word, spare)
+        hint = f" Is it {spare[close[0]]!r}?" if close else ""
+        if column.optional and not source:
+            self.notes.append(f"Optional column {name!r} is absent: it counts as missing.{hint}")
+            return
+        mends = [self._mapping.line("rename", spare[close[0]] if close else "ITS NAME HERE", name)]
+        if not close and column.categories:
+            mends.append(self._mapping.line("constant", name, "?") + "  # if it is fixed")
+        renamed = f", which the mapping renames to {name!r}" if source else ""
+        self.mismatches.append(
+            Mismatch(f"There is no column {source or name!r}{renamed}.{hint}", mends)
+        )
+
+    def finish(self, cells: dict[str, pd.Series], site: str) -> tuple[Any, Any, list[str]]:
+        """X, y and the notes, from the `cells` of each column of the table called `site`."""
+        study, (*wanted, target) = self._study, columns_read(self._study)
+        n_rows = max(map(len, cells.values()), default=0)
+        cells = cells | {n: pd.Series([v] * n_rows) for n, v in self._mapping.constant.items()}
+        self._people, X = np.arange(n_rows), {}
+        for column in wanted:
+            if column.name not in cells:
+                dtype = {"number": float, "category": "category", "date": "datetime64[us]"}
+                X[column.name] = pd.Series(index=range(n_rows), dtype=dtype[column.kind])
+            elif column.name == study.group:
+                X[column.name] = self._group(column.name, cells[column.name])
+            else:
+                X[column.name] = self._feature(column, cells[column.name])
+        y = self._target(target, cells[target.name]) if target.name in cells else None
+        if self.mismatches or y is None:
+            raise Faults(*self._report(site))
+        y = y.rename(study.reading.target).reset_index(drop=True)[labelled := y.notna().to_numpy()]
+        if n_unlabelled := n_rows - len(y):
+            self.notes.append(f"Rows left out for having no label: {n_unlabelled:,}.")
+        require(len(y), f"{site} has no rows with a label")
+        y = y.reset_index(drop=True).infer_objects()
+        y.attrs[_LABELLED_FOR] = study.reading.labels
+        return pd.DataFrame(X)[labelled].reset_index(drop=True), y, self.notes
+
+    def _report(self, site: str) -> Iterable[str]:
+        yield f"{site} does not fit the study:"
+        for fault, mends in self.mismatches:
+            yield f"- {fault}"
+            for at, mend in enumerate(mends if self._in_file else ()):
+                yield from ["  or"] * bool(at)
+                yield f"    {mend}"
+        if self._in_file and any(mends for _, mends in self.mismatches):
+            yield "Put the indented lines that are true in a file, and pass it as --mapping."
+
+    def _mapped(self, name: str, cells: pd.Series, with_study_markers: bool = True) -> pd.Series:
+        """`cells` without the markers of missing values, and recoded."""
+        markers = [*self._mapping.missing.get(name, ())]
+        markers += self._study.reading.markers(name) if with_study_markers else ()
+        changes = {**self._mapping.recode.get(name, {}), **dict.fromkeys(map(as_text, markers))}
+        return _replaced(cells, changes) if changes else cells
+
+    def _by_person(self, cells: pd.Series) -> pd.Series:
+        return cells.set_axis(self._people).dropna()
+
+    def _group(self, name: str, cells: pd.Series) -> pd.Series:
+        cells = self._mapped(name, cells)
+        if n_blank := cells.isna().sum():
+            fault = f"Column {name!r} names no person in {n_blank:,} rows. Fill them in."
+            self.mismatches.append(Mismatch(fault))
+        else:
+            self._people = cells.factorize()[0]
+        return cells
+
+    def _feature(self, column: Column, cells: pd.Series) -> pd.Series:
+        cells = self._mapped(column.name, cells)
+        if column.kind == "category":
+            texts = _replaced(
+                cells, dict(zip(column.categories, column.categories, strict=True)), True
+            )
+            known = texts.isin(column.categories)
+            self._compare_values(column, texts, known, column.categories)
+            return pd.Series(pd.Categorical(texts.where(known), column.categories))
+        if column.kind == "date":
+            return self._dates(column, cells)
+        numbers = self._numbers(column, cells)
+        if column.coded and column.bounds:
+            low, high = column.bounds
+            known = numbers.between(low, high) & (numbers % 1 == 0)
+            codes = range(int(low), int(min(high, low + 1000)) + 1)
+            self._compare_values(column, numbers, known, codes)
+            return numbers.where(known)
+        self._compare_range(column, numbers)
+        return numbers
+
+    def _numbers(self, column: Column, cells: pd.Series) -> pd.Series:
+        name, mapping = column.name, self._mapping
+        if cells.dtype.kind == "m":
+            cells = cells.dt.total_seconds()
+        if cells.dtype.kind not in "biuf":
+            cells = cells.astype(str if cells.dtype.kind in "Mc" else object).where(cells.notna())
+        numbers = pd.to_numeric(cells, errors="coerce").astype(float)
+        numbers = numbers.where(np.isfinite(numbers))
+        texts = cells[cells.notna() & numbers.isna()].map(as_text)
+        if len(texts) and fold(name) in map(fold, self._study.reading.numbers) and numbers.count():
+            self.notes.append(f"Cells of {name!r} taken as missing: {len(texts):,}.")
+        elif len(texts):
+            held = texts.value_counts().index.tolist()
+            fault = f"Column {name!r} should hold numbers, but has {listed(held)}."
+            self.mismatches.append(Mismatch(fault, comparison.recoding(name, held, (), mapping)))
+        if name in mapping.scale:
+            numbers *= mapping.scale[name]
+        return numbers
+
+    def _dates(self, column: Column, cells: pd.Series) -> pd.Series:
+        written = cells if cells.dtype.kind == "M" else cells.astype(object).map(str, "ignore")
+        dates = pd.to_datetime(written, utc=True, format="ISO8601", errors="coerce")
+        dates = dates.dt.tz_localize(None).dt.as_unit("us")
+        if len(texts := cells[cells.notna() & dates.isna()].map(as_text).unique().tolist()):
+            fault = f"Column {column.name!r} should hold dates, but has {listed(texts)}."
+            self.mismatches.append(
+                Mismatch(fault, [self._mapping.line("missing", column.name, texts[:12])])
+            )
+        self._compare_range(column, (dates - pd.Timestamp(EPOCH)) // pd.Timedelta(days=1))
+        return dates
+
+    def _compare_range(self, column: Column, numbers: pd.Series) -> None:
+        values = numbers.dropna()
+        n_outside = (~values.between(*column.bounds)).sum() if column.bounds else 0
+        if n_outside > len(values) / 2:
+            self.mismatches.append(comparison.out_of_range(column, values, self._mapping))
+        elif n_outside:
+            self.notes.append(
+                f"Values of {column.name!r} outside {comparison.range_text(column)}, "
+                f"which are used as they are: {n_outside:,}."
+            )
+
+    def _compare_values(
+        self, column: Column, cells: pd.Series, known: pd.Series, allowed: Sequence[Any]
+    ) -> None:
+        values, known = (
+            self._by_person(cells),
+            self._by_person(known.where(cells.notna())).astype(bool),
+        )
+        if known.all():
+            return
+        name, unknown = column.name, values[~known].value_counts()
+        shown = listed([comparison.plain(value) for value in unknown.index.tolist()])
+        if comparison.are_strays(values, known, len(allowed), self._study.leaf_floor):
+            self.notes.append(
+                f"Cells of {name!r} with {shown}, taken as missing: {unknown.sum():,}."
+            )
+            return
+        held = list(map(as_text, values.value_counts().index.tolist()))
+        fault = f"Column {name!r} has {shown} in {unknown.sum():,} rows, "
+        fault += f"but the study has only {listed(allowed)}."
+        self.mismatches.append(
+            Mismatch(fault, comparison.recoding(name, held, allowed, self._mapping))
+        )
+
+    def _target(self, target: Column, cells: pd.Series) -> pd.Series:
+        assert self._study.schema
+        name, classes, labels = target.name, self._study.schema.classes, self._study.reading.labels
+        done = cells.attrs.get(_LABELLED_FOR) == labels
+        cells = self._mapped(name, cells, with_study_markers=not done)
+        if target.kind == "number":
+            self._compare_range(target, numbers := self._numbers(target, cells))
+            return numbers
+        if labels and not done:
+            self._refuse_ambiguous(name, set(map(_key, cells.dropna().unique().tolist())))
+            cells = _replaced(cells, labels)
+        codes, distinct = cells.factorize()
+        at = positions(classes, [v if isinstance(v, bool) else _key(v) for v in distinct.tolist()])
+        at = np.where(at < 0, positions(classes, distinct.tolist()), at)
+        y = pd.Series(np.array([*classes, None], object)[np.append(at, -1)[codes]])
+        unknown = self._by_person(cells.where(y.isna()))
+        if len(unknown):
+            shown = listed(list(map(_key, unknown.value_counts().index.tolist())))
+            fault = f"The target {name!r} has {shown} in {len(unknown):,} rows, "
+            fault += f"but the study's classes are {listed(classes)}."
+            few = unknown.index.nunique() < self._study.leaf_floor
+            if few and len(unknown) <= _MOST_LABELS_LOST * len(y) and (at >= 0).sum() > 1:
+                self.notes.append(f"{fault} Those rows count as having no label.")
+            else:
+                held = list(map(_key, distinct.tolist()))
+                self.mismatches.append(
+                    Mismatch(fault, comparison.recoding(name, held, classes, self._mapping))
+                )
+        return y
+
+    def _refuse_ambiguous(self, name: str, held: set[str]) -> None:
+        """Labels such as 1=0 and 2=1 would merge the classes of a site that has 0 and 1 already."""
+        assert self._study.schema
+        labels = {_key(label): _key(new) for label, new in self._study.reading.labels.items()}
+        moved = {label for label in held if labels.get(label, label) != label}
+        if moved and held - labels.keys() and held <= set(map(_key, self._study.schema.classes)):
+            back = {new: label for label, new in labels.items() if new in held}
+            fault = (
+                f"The target {name!r} seems to hold the study's classes already, but the study "
+                f"takes {listed(sorted(moved))} for a label of another class."
+            )
+            self.mismatches.append(Mismatch(fault, [self._mapping.line("recode", name, back)]))
+
+
+def _key(value: Any) -> str:
+    """The text by which a cell matches: 1, 1.0 and "1.0" are the same, but "01" is not."""
+    if isinstance(value, pd.Timestamp):
+        return str(value.isoformat()).removesuffix("T00:00:00")
+    text = as_text(value).strip()
+    return as_text(float(text)) if re.fullmatch(r"-?\d*\.\d+", text) else text
+
+
+def _replaced(cells: pd.Series, changes: dict[str, Any], as_texts: bool = False) -> pd.Series:
+    """`cells` with all `changes` made at once. With `as_texts`, the other cells become text."""
+    by_key = {_key(old): new for old, new in changes.items()}
+    codes, distinct = cells.factorize()
+    values = [by_key.get(_key(v), _key(v) if as_texts else v) for v in distinct.tolist()]
+    return pd.Series(np.array([*values, None], object)[codes], dtype=object).infer_objects()

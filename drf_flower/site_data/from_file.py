@@ -1,0 +1,131 @@
+"""Reads those columns of a site's file that a study lists, and no other."""
+
+import os
+from typing import Any
+
+import pandas as pd
+from msgspec.structs import replace
+
+from drf_flower.site_data.comparison import Mismatch
+from drf_flower.site_data.conforming import TableCheck, columns_read
+from drf_flower.site_data.mapping import FILE_OPTIONS, SiteMapping
+from drf_flower.study import Study
+from drf_flower.table.columns import as_text
+from drf_flower.table.files import column_names, read_blocks
+from drf_flower.table.reading import Kind, Reading, fold, parse_reading
+
+FilePath = str | os.PathLike[str]
+
+_DEFAULTS = Reading()
+_MOST_UNREADABLE = 20  # columns that are named at once: each costs a few passes over the file
+
+
+def read_for_study(
+    path: FilePath, study: Study, mapping_path: FilePath | None = None, reading: Reading = _DEFAULTS
+) -> tuple[pd.DataFrame, pd.Series, list[str]]:
+    """A site's rows under a study's names, their targets, and notes for the site's operator.
+
+    The rows include the study's group. Raises one ValueError that lists every mismatch, each with
+    the line of a mapping file that would mend it.
+
+    Args:
+        path: The site's file.
+        study: What to read.
+        mapping_path: The site's mapping file.
+        reading: How the file was saved, which overrides the mapping. Options that say what cells
+            mean belong in the study or the mapping, and are refused.
+    """
+    wanted = columns_read(study)
+    mapping = SiteMapping.load(mapping_path, wanted) if mapping_path else SiteMapping()
+    saved_as = _saved_as(mapping, reading, study)
+    names, check = column_names(path, saved_as), TableCheck(study, mapping)
+    sources = {name: names[at] for name, at in check.find(wanted, names).items()}
+    kinds: dict[str, Kind] = {}
+    for column in wanted:
+        if column.name in sources:
+            words = not all(map(_is_number, mapping.recode.get(column.name, ())))
+            kinds[sources[column.name]] = "category" if words else column.kind
+    forced = set(map(fold, study.reading.numbers))
+    saved_as = replace(
+        saved_as,
+        numbers=tuple(source for name, source in sources.items() if fold(name) in forced),
+        missing={
+            source: markers
+            for name, source in sources.items()
+            if (
+                markers := (
+                    *study.reading.markers(name),
+                    *map(as_text, mapping.missing.get(name, ())),
+                )
+            )
+        },
+    )
+    cells = _read_what_reads(path, saved_as, kinds, check) if kinds else {}
+    named = {name: cells[source] for name, source in sources.items() if source in cells}
+    return check.finish(named, os.fspath(path))
+
+
+def _saved_as(mapping: SiteMapping, given: Reading, study: Study) -> Reading:
+    for option in Reading.__struct_fields__:
+        meanings = getattr(_DEFAULTS, option), getattr(study.reading, option)
+        if option not in FILE_OPTIONS and getattr(given, option) not in meanings:
+            raise ValueError(f"with a study, {option} is set in the study or in a mapping file")
+    mapped = parse_reading(**{option: getattr(mapping, option) for option in FILE_OPTIONS})
+    changed = (name for name in FILE_OPTIONS if getattr(given, name) != getattr(_DEFAULTS, name))
+    return replace(mapped, **{option: getattr(given, option) for option in changed})
+
+
+def _is_number(text: str) -> bool:
+    return text.lstrip("-").replace(".", "", 1).isdecimal()
+
+
+def _read(path: FilePath, reading: Reading, kinds: dict[str, Kind]) -> tuple[Any, list[str]]:
+    blocks = list(read_blocks(path, reading, kinds))
+    return dict(pd.concat([b.X for b in blocks], ignore_index=True).items()), blocks[-1].notes
+
+
+def _read_what_reads(
+    path: FilePath, reading: Reading, kinds: dict[str, Kind], check: TableCheck
+) -> dict[str, pd.Series]:
+    """The columns of these `kinds`. The reader stops at a bad cell, so halving finds the others."""
+    try:
+        cells, notes = _read(path, reading, kinds)
+    except ValueError as error:
+        failure = error
+    else:
+        check.notes += notes
+        return dict(cells)
+    _read(path, reading, {next(iter(kinds)): "category"})  # fails if the fault is the whole file's
+    cells, parts, n_unreadable = {}, [list(kinds)], 0
+    while parts and n_unreadable < _MOST_UNREADABLE:
+        part = parts.pop()
+        try:
+            cells |= _read(path, reading, {name: kinds[name] for name in part})[0]
+        except ValueError as error:
+            if len(part) > 1:
+                parts += [part[len(part) // 2 :], part[: len(part) // 2]]
+                continue
+            n_unreadable += 1
+            mixed = (
+                _numbers_and_text(path, reading, part[0]) if kinds[part[0]] == "number" else None
+            )
+            if mixed is None:
+                check.mismatches.append(Mismatch(str(error).removeprefix(f"{os.fspath(path)}: ")))
+            else:
+                cells[part[0]] = mixed
+    if not n_unreadable:
+        raise failure
+    if parts:
+        check.mismatches.append(Mismatch("More columns may differ: the rest were not read."))
+    return dict(cells)
+
+
+def _numbers_and_text(path: FilePath, reading: Reading, name: str) -> Any:
+    """The column `name` with text where a cell is no number, or None if its fault is another."""
+    try:
+        numbers = _read(path, replace(reading, numbers=(name,)), {name: "number"})[0][name]
+        texts = _read(path, reading, {name: "category"})[0][name].astype(object)
+    except ValueError:
+        return None
+    stray = texts.notna() & numbers.isna()
+    return texts.where(stray, numbers) if stray.any() else None
