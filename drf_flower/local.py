@@ -91,6 +91,7 @@ def federate(
     task: str = "classification",
     policy: SitePolicy | Sequence[SitePolicy] | None = None,
     group: str | None = None,
+    classes: Sequence[Any] | None = None,
     n_estimators: int | None = None,
     criterion: str | None = None,
     max_depth: int | None = None,
@@ -120,6 +121,7 @@ def federate(
         task: "classification" or "regression".
         policy: What may leave the sites: one SitePolicy, or one for each. It is open by default.
         group: The column of X that names each row's person. It is no feature.
+        classes: All labels. Declare them if one is too rare for any guarded site to name.
         n_estimators: Trees that each site grows, or the size of a forest that is grown together.
             The default is 100; with `epsilon`, a rule chooses.
         criterion: As in the estimators, like the seven settings below. The default is the task's.

@@ -53,6 +53,7 @@ READING = {
 TRAINING = {
     "methods": Option("method methods", str, "NAME", "One of docs/methods.md.", True, _WORDS),
     "task": Option("task", str, "NAME", "classification (the default) or regression."),
+    "declared_classes": Option("class", str, "LABEL", "Declare each class, if one is rare.", True),
     "random_state": Option("seed", Seed, "N", "The same seed gives the same result."),
     "n_estimators": Option(
         "trees n-estimators", Count, "N", "Trees that each site grows, or that all grow together."

@@ -107,6 +107,7 @@ class Study:
         voting: How a merged forest's trees vote.
         method_settings: Settings that only some methods take, which those methods check.
         schema: A public schema, used in place of what the sites describe.
+        classes: All labels, declared so that those too rare for any site to name are known.
         positive: The class that scores such as sensitivity are about.
         target_range: The plausible values of a numeric target.
         target_unit: What it is measured in.
@@ -133,6 +134,7 @@ class Study:
     voting: str = "soft"
     method_settings: Mapping[str, Any] = field(default_factory=dict)
     schema: Schema | None = None
+    classes: tuple[Label, ...] = ()
     positive: Label | None = None
     target_range: tuple[float, float] | None = None
     target_unit: str = ""
@@ -184,6 +186,8 @@ class Study:
         if epsilon is None and delta is not None:
             raise ValueError("a private run needs epsilon")
         chosen: dict[str, Any] = {"reading": parse_reading(**take(plain, READING))}
+        if (classes := plain.pop("classes", None)) is not None:
+            chosen["classes"] = _declared(classes, find_task(task))
         chosen |= take(plain, {known.name for known in fields(cls)} - _DERIVED)
         return cls(
             methods=(methods,) if isinstance(methods, str) else tuple(dict.fromkeys(methods)),
@@ -206,6 +210,8 @@ class Study:
         settings = dict(given)
         if (division := take(settings, DIVISION)) or len(files) == 1:
             settings["division"] = Division(**division)
+        if "declared_classes" in settings:  # MPI's option `classes` is a number
+            settings["classes"] = settings.pop("declared_classes")
         if "schema" in settings:
             settings["schema"] = Schema.load(settings["schema"])
         return cls.of(**settings, files=tuple(files))
@@ -263,6 +269,12 @@ class Study:
             if (at := positions(classes, [self.positive])[0]) < 0:
                 raise ValueError(f"the positive class {self.positive!r} is not among the classes")
             object.__setattr__(self, "positive", classes[at])
+        if self.schema and len(self.schema.classes) == 1:
+            raise ValueError("the schema lists one class, and a model needs two or more classes")
+        if self.schema and self.classes:
+            places = sorted(positions(self.schema.classes, self.classes))
+            if places != list(range(len(self.schema.classes))):
+                raise ValueError("classes= and the schema list different classes")
         if self.privacy and self.task.statistic != "counts":
             raise ValueError("differential privacy is for classification only")
         if self.privacy and self.schema:
@@ -351,6 +363,13 @@ class Study:
         """How merged trees combine: by the task's plain mean, unless `voting` says otherwise."""
         voting = parse_voting(self.voting)
         return self.task.combiners[0] if voting == "soft" else voting
+
+
+def _declared(classes: Any, task: type[Task]) -> tuple[Label, ...]:
+    labels = () if isinstance(classes, str) else tuple(task.count_labels(list(classes)))
+    if len(labels) < 2:
+        raise ValueError("classes= (--class) takes two or more labels, and is for classification")
+    return labels
 
 
 # The fields that `Study.of` works out, and that are therefore no settings.

@@ -26,6 +26,7 @@ from drf_flower.report.wording import cell, some
 from drf_flower.runner import Trained, run
 from drf_flower.schema import Schema
 from drf_flower.study import Study
+from drf_flower.table.columns import Label
 from drf_flower.table.labels import positions
 from drf_flower.table.reading import Reading, fold
 
@@ -46,6 +47,7 @@ def rehearse(files: Sequence[Path], given: Mapping[str, Any], rules: SitePolicy,
     split = site_files.split
     schema = study.schema and _public_schema(study.schema, given["schema"], site_files)
     study = dataclasses.replace(study, validation=split.validation, schema=schema)
+    study = dataclasses.replace(study, classes=_as_in_files(study.classes, split.classes))
     if max(len(y) for _, y in split.train.values()) < rules.leaf_floor:
         raise ValueError(f"no site has the {rules.leaf_floor} training rows that a leaf needs")
     rounds = Coordinator(study, METHODS).training_rounds
@@ -138,6 +140,14 @@ def _announce(site_files: SiteFiles) -> None:
     print(Table("", headings, rows).text(left=(0, 3)), end="\n\n", flush=True)
     for line in [*site_files.notes, *(f"Warning: {warning}" for warning in site_files.warnings)]:
         print(cell(line), file=sys.stderr)
+
+
+def _as_in_files(declared: Sequence[Label], labels: Sequence[Label]) -> tuple[Label, ...]:
+    """The `declared` classes, which an option gives as text, as the files' own `labels`."""
+    places = positions(labels, declared).tolist()
+    if -1 in places:
+        raise ValueError(f"--class {declared[places.index(-1)]} is none of {some(labels)}")
+    return tuple(labels[at] for at in places)
 
 
 def _public_schema(schema: Schema, path: str, site_files: SiteFiles) -> Schema:

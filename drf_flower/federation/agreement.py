@@ -1,16 +1,16 @@
 """One schema from the sites' descriptions: columns match by name, all else by value."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from drf_flower.federation.protocol import Description
 from drf_flower.schema import Schema
-from drf_flower.table.columns import Column, Features, sorted_categories
+from drf_flower.table.columns import Column, Features, Label, sorted_categories
 from drf_flower.table.encoding import match_names
-from drf_flower.table.labels import sorted_classes
+from drf_flower.table.labels import positions, sorted_classes
 from drf_flower.table.reading import Reading, fold
 from drf_flower.tasks.task import Task
 
@@ -63,10 +63,14 @@ def _common_reading(readings: list[Reading]) -> Reading | None:
 
 
 def agree(
-    descriptions: Mapping[str, Description], task: type[Task], public: Schema | None
+    descriptions: Mapping[str, Description],
+    task: type[Task],
+    public: Schema | None,
+    declared: Sequence[Label] = (),
 ) -> tuple[Schema, dict[str, str], list[str]]:
     """One schema for `task` from the sites' `descriptions`, unless there is a `public` one.
 
+    It has the `declared` classes, or without any those that the sites name.
     Returns the schema, the sites that do not fit it with the reason, and notes for the user.
     """
     reference = _reference(descriptions)
@@ -79,6 +83,11 @@ def agree(
             offers[site] = _aligned(names, named, description, optional)
         except ValueError as error:
             misfits[site] = str(error)
+        for label, at in zip(
+            description.classes, positions(declared, description.classes), strict=True
+        ):
+            if declared and at < 0:
+                misfits.setdefault(site, f"it holds the class {label!r}, which classes= lacks")
     kinds = []
     for at, name in enumerate(names):
         offered = {site: told[at].kind for site, told in offers.items() if told[at]}
@@ -110,5 +119,5 @@ def agree(
         if extra and named and told.named and site not in misfits:
             notes.append(f"Column {extra[0]!r} of site {site} is not used: other sites lack it.")
     features = Features(columns=tuple(columns), named=named, reading=reading)
-    classes = sorted_classes(label for told in fitting for label in told.classes)
+    classes = sorted_classes(declared or (label for told in fitting for label in told.classes))
     return Schema.of(features, task(classes)), misfits, notes

@@ -250,11 +250,18 @@ class Run:
         study = self.study
         self._require_sites(study.min_sites)
         described = {site: self.descriptions[site] for site in self.nodes}
-        schema, misfits, notes = agree(described, study.task, study.schema or _shared(described))
+        public = study.schema or _shared(described)
+        schema, misfits, notes = agree(described, study.task, public, study.classes)
         if misfits and self.strict:
             raise ValueError(" ".join(f"Site {site}: {why}." for site, why in misfits.items()))
         self._leave_out(misfits)
         self._require_sites(study.min_sites)
+        if len(schema.classes) == 1:
+            raise ValueError(
+                f"the sites name only the class {schema.classes[0]!r}, so a model would predict "
+                "nothing else. If another is too rare for any one site to name, declare all with "
+                "classes= (--class), and train with joint"
+            )
         self.schema = _with_bounds(schema, [described[site] for site in self.nodes])
         for note in notes:
             self.note(note)

@@ -46,7 +46,8 @@ class Classification(Task, frozen=True):
         if not self.classes:
             raise ValueError(
                 "classification needs classes, and neither a schema nor a site with enough rows of "
-                'one names any. For a continuous target, use task="regression" (--task regression).'
+                "one names any. Declare them with classes= (--class), or for a continuous target "
+                'use task="regression" (--task regression).'
             )
 
     def encode(self, y: Any) -> Array:
