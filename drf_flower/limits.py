@@ -10,3 +10,4 @@ MAX_MESSAGE_BYTES = 2**32
 MAX_TOML_BYTES = 2**24  # of a study or a mapping
 
 GUARDED_FLOOR = 5  # the fewest people that a guarded site lets stand behind anything that leaves it
+MAX_BINS = 65_025  # of one feature: 256 lanes, each of which takes a byte a row

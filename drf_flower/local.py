@@ -100,6 +100,7 @@ def federate(
     min_samples_leaf: float = 1,
     bootstrap: bool = True,
     max_samples: float | None = None,
+    max_bins: int | None = None,
     class_weight: str | Mapping[Any, float] | None = None,
     voting: str = "soft",
     validation: tuple[Any, Any] | None = None,
@@ -124,13 +125,14 @@ def federate(
         classes: All labels. Declare them if one is too rare for any guarded site to name.
         n_estimators: Trees that each site grows, or the size of a forest that is grown together.
             The default is 100; with `epsilon`, a rule chooses.
-        criterion: As in the estimators, like the seven settings below. The default is the task's.
+        criterion: As in the estimators, like the eight settings below. The default is the task's.
         max_depth: The longest path in a tree.
         max_features: How many features a split considers. The default is the task's.
         min_samples_split: The fewest rows that are split.
         min_samples_leaf: The fewest rows in a leaf. A site's policy may raise it.
         bootstrap: Whether each tree takes a sample of the rows.
         max_samples: The size of that sample.
+        max_bins: The most bins of a feature.
         class_weight: A dict, "balanced" or "balanced_subsample".
         voting: "soft", "sv" or "wv", for a merged forest.
         validation: (X, y) at the coordinator, for ranking trees and calibrating `refit`.

@@ -67,6 +67,7 @@ TRAINING = {
     "criterion": Option("criterion", str, "NAME", "gini or entropy."),
     "max_depth": Option("max-depth", Count, "N", "Limit the trees' depth."),
     "min_samples_leaf": Option("min-samples-leaf", Count, "N", "The fewest rows in a leaf."),
+    "max_bins": Option("max-bins", Count, "N", "The most bins of a column; for numbers, 255."),
     "voting": Option("voting", str, "NAME", "soft, sv or wv."),
     "evaluate": Option("evaluate", bool, "", "Sites hold test rows out, and score the model."),
     "min_sites": Option("min-sites", Count, "N", "The fewest sites that may train."),

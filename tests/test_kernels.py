@@ -5,6 +5,7 @@ fails `test_every_kernel_has_an_oracle`.
 """
 
 import ast
+import itertools
 import math
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from drf_flower.forest.grower import partition
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.leaf_sums import sum_by_leaf
 from drf_flower.forest.model import Forest
+from drf_flower.forest.rare import claim_edges, rare_rows
 from drf_flower.forest.sampling import draw_sample, plan_sampling
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings
@@ -318,13 +320,13 @@ def test_sums_by_leaf(dtype, n_amounts, by_class):
         sum_by_leaf(forest.schema, forest.trees, X, amounts)
 
 
-@oracle_for("forest.binning", "place_edges")
+@oracle_for("forest.binning", "_place_edges _share_out")
 @given(seed=seeds, n_groups=st.sampled_from([2, 200, 400, 1500]), n_lanes=st.integers(1, 2))
 def test_edges_follow_rows_and_distance(seed, n_groups, n_lanes):
     rng, budget = np.random.default_rng(seed), n_lanes * EDGES_PER_LANE
     low, high = rng.integers(1, 50, 2 * n_groups).cumsum().reshape(-1, 2).T.astype(float, "C")
     counts, edges = rng.choice([1.0, 1, 2, 3, 90], n_groups), np.full((n_lanes, 256), np.inf)
-    place_edges(low, high, counts, False, np.empty(n_groups), edges)
+    place_edges(low, high, counts[:, None], edges)
     claims = 0.4 * (counts[1:] + counts[:-1]) / counts.sum()
     claims += 0.2 * np.diff(high) / (high[-1] - low[0])
     scale = 0
@@ -334,6 +336,39 @@ def test_edges_follow_rows_and_distance(seed, n_groups, n_lanes):
     assert np.isin(placed, middles).all() and (np.diff(placed) > 0).all()
     due = np.minimum(claims * scale, 1).cumsum()
     assert np.searchsorted(placed, middles, "right") == pytest.approx(due, abs=0.51)
+
+
+@oracle_for("forest.rare", "claim_edges _is_cluster")
+@given(seed=seeds)
+def test_a_cluster_claims_the_rows_around_it(seed):
+    rng = np.random.default_rng(seed)
+    is_member = rng.random(3000) < 0.005
+    is_member[rng.integers(2990) :][:20] |= rng.random() < 0.8
+    members, claims, expected = np.flatnonzero(is_member), np.zeros(2999), np.zeros(3001)
+    claim_edges(np.arange(3001.0), members, np.ones(len(members)), claims)
+    clustered, bounds = set(), [-1, *members, 3000]
+    for first, last in itertools.combinations(range(len(members)), 2):
+        seen, due = last - first, (members[last] - members[first] + 1) * is_member.mean()
+        surprise = seen * math.log(seen / due) - seen + due - math.log(len(members))
+        if 4 * due < seen < 2 + math.log2(len(members)) and surprise > 1:
+            clustered.update(range(first, last + 1))
+    for at in clustered:
+        expected[members[at] : members[at] + 2] += np.diff(bounds[at : at + 3]) - 1
+    assert claims.tolist() == expected[1:-1].tolist()
+
+
+@oracle_for("forest.binning", "_find_groups")
+@given(seed=seeds)
+def test_rows_and_their_counts_give_the_same_edges(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(2000, size=5000).astype(float)
+    y = np.select([abs(x - 700) < 3, x < 2, rng.random(5000) < 0.01], [1, 2, 1])
+    schema, (cells, cell_of) = Schema.infer(x[:, None], y), np.unique(x, return_inverse=True)
+    counts, edges = np.zeros((len(cells), 3)), np.full((1, 256), np.inf)
+    np.add.at(counts, (cell_of, y), 1)
+    place_edges(cells, cells, counts, edges, 100)
+    rare = rare_rows(schema.task, schema.task.encode(y))
+    assert np.array_equal(find_bins(schema, x[:, None], rare=rare, max_bins=100).edges, edges)
 
 
 @oracle_for("forest.binning", "_place_sorted")

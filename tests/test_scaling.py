@@ -192,6 +192,20 @@ def test_the_bins_see_rows_that_alternate(monkeypatch, data):
     assert forest.predict([[0], [1]]).tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("data", ["shared", "partitioned"])
+def test_rare_rows_are_in_the_bins_sample(monkeypatch, data):
+    monkeypatch.setattr("drf_flower.scaling.binning._LEAST_SAMPLE", 500)
+    monkeypatch.setattr("drf_flower.scaling.binning._SAMPLE_CELLS", 500)
+    X = np.arange(40_000.0)[:, None]
+    X[:10] -= 10**6
+    X[10:5000] = -(10**7)
+    y = (X[:, 0] < 0) & (X[:, 0] > -(10**7))
+    forest = fit_forest(load_mpi().COMM_SELF, X, y, 5, data=data)
+    assert forest.predict(X[y]).mean() > 0.9
+    coarse = fit_forest(load_mpi().COMM_SELF, X, y, 5, data=data, max_bins=3).gather()
+    assert len(coarse.forest_.trees.cut_thresholds) <= 2
+
+
 def test_a_checkpoint_of_other_settings_data_or_version_is_refused(tmp_path, monkeypatch):
     matrix = np.random.default_rng(0).integers(3, size=(200, 5))
     np.save(tmp_path / "t.npy", matrix)
@@ -201,6 +215,8 @@ def test_a_checkpoint_of_other_settings_data_or_version_is_refused(tmp_path, mon
         run(f"{line} --seed 1", tmp_path)
     with pytest.raises(ValueError, match="'max_depth': None"):
         run(f"{line} --max-depth 3", tmp_path)
+    with pytest.raises(ValueError, match="'max_bins': None"):
+        run(f"{line} --max-bins 3", tmp_path)
     matrix[150, 2] += 1
     np.save(tmp_path / "t.npy", matrix)
     with pytest.raises(ValueError, match="its data checksum"):

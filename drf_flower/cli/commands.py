@@ -18,7 +18,15 @@ File = Annotated[Path, Argument(help="A CSV, TSV or Parquet file.")]
 Model = Annotated[Path, Argument(help="A model file, such as a run's model.drf.")]
 
 _RULES = ("leaf_floor", "keep_columns")
-_TRAINING = ("task", "declared_classes", "methods", "random_state", "n_estimators", "max_depth")
+_TRAINING = (
+    "task",
+    "declared_classes",
+    "methods",
+    "random_state",
+    "n_estimators",
+    "max_depth",
+    "max_bins",
+)
 _PRIVACY = ("epsilon", "delta", "schema")
 # The rest say what to predict, which the model has settled.
 _READING_TO_PREDICT = [n for n in READING if n not in ("target", "drop", "labels", "categories")]

@@ -15,6 +15,7 @@ from drf_flower.forest.conversion import convert_trees
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.forest.model import Forest
+from drf_flower.forest.rare import rare_rows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
@@ -100,10 +101,6 @@ class SiteRows:
         """A mask of the rows that may shape the model."""
         return self._usable & ~self.test_rows if self.evaluating else self._usable
 
-    @cached_property
-    def _bins(self) -> Bins:
-        return find_bins(self.schema, self.values, strict=self.policy.screens)
-
     def blocks(self) -> list[Array]:
         """The encoded features in blocks of rows. They are in memory, so there is one."""
         return [self.values]
@@ -131,10 +128,15 @@ class SiteRows:
             raise Refused(_TOO_FEW)
         if self.estimator is not None:
             return self._grow_with_estimator(n_trees, training)
-        codes = self.binned(self._bins)
         targets = np.where(training, self.targets, 0) if targets is None else targets
+        # An edge beside a rare target would point at its row, so a guarded site places none.
+        guarded = self.policy.screens
+        rare = [] if guarded else rare_rows(self.schema.task, targets, training)
+        bins = find_bins(
+            self.schema, self.values, strict=guarded, rare=rare, max_bins=settings.max_bins
+        )
         trees = grow_trees(
-            BinnedRows(self.schema, self._bins, codes, targets, training),
+            BinnedRows(self.schema, bins, self.binned(bins), targets, training),
             settings,
             range(n_trees),
             self.seed,

@@ -1,9 +1,9 @@
 """Binning: each feature becomes bytes, once, before any tree grows.
 
 `find_bins` sorts each feature and puts *edges* between its distinct values: in every gap if there
-are few, and otherwise at about equal numbers of rows. `bin_rows` then replaces each value by its
-*code*, the number of edges below it. A tree splits on codes, and the edge at which it cuts becomes
-the threshold, so prediction needs no bins.
+are few, and otherwise at about equal numbers of rows, and around rare targets (see rare.py).
+`bin_rows` then replaces each value by its *code*, the number of edges below it. A tree splits on
+codes, and the edge at which it cuts becomes the threshold, so prediction needs no bins.
 
 A *lane* is one byte a row: codes 0 to 254 in value order, and 255 for missing. Most features have
 one lane. One that needs more bins has several, each covering the next stretch of its values, so one
@@ -11,19 +11,23 @@ kernel serves all features. Codes are stored as lanes × rows, because a node re
 time.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.compiled import Array, flat, kernel, unsigned
+from drf_flower.compiled import Array, flat, inlined, kernel, unsigned
+from drf_flower.forest.rare import claim_edges, rare_classes
 from drf_flower.forest.splitter import LANE_SIZE, MISSING
+from drf_flower.limits import MAX_BINS
 from drf_flower.schema import Schema
 from drf_flower.table.encoding import encode
 from drf_flower.threads import in_threads
 
 EDGES_PER_LANE = 254
-_MOST_LANES = 16  # each lane is searched apart, so this bounds what one feature can cost
+_LANES_FOR_CLASSES = 16  # each lane is searched apart, so this bounds what many classes can cost
+_CLAIMED_SHARE = 1 / 3  # the most of a feature's edges that rare targets can take
 _SORTED_CELLS = 2**18  # values copied and sorted at once: 2 MiB, which stays in the cache
 _BLOCK_ROWS = 256  # rows binned together, so that a row-major table is read from the cache
 
@@ -45,60 +49,84 @@ class Bins(NamedTuple):
         return np.asarray((self.edges == np.inf).argmax(axis=1) + 1)
 
 
-def empty_bins(schema: Schema) -> Bins:
-    """Bins with no edges yet, and enough lanes to tell `schema`'s categories and classes apart."""
-    for_numbers = 2 * schema.width  # bins, so that one feature could still separate every class
+def empty_bins(schema: Schema, max_bins: int | None = None) -> Bins:
+    """Bins with no edges yet, and enough lanes for up to `max_bins` bins in each feature.
+
+    By default they are enough to tell `schema`'s categories and classes apart.
+    """
+    # With two bins a class, one feature could still separate every class.
+    for_numbers = max_bins or min(2 * schema.width, _LANES_FOR_CLASSES * EDGES_PER_LANE)
     wanted = np.array([len(column.categories) or for_numbers for column in schema.columns])
-    lanes = np.clip(-(-(wanted - 1) // EDGES_PER_LANE), 1, _MOST_LANES)
+    lanes = np.maximum(-(-(np.minimum(wanted, max_bins or MAX_BINS) - 1) // EDGES_PER_LANE), 1)
     return Bins(np.full((lanes.sum(), LANE_SIZE), np.inf), np.append(0, np.cumsum(lanes)))
 
 
+@inlined
+def _share_out(shares: Array, n_edges: float) -> None:
+    """Scale the gaps' `shares` so that they add up to at most `n_edges`, and none passes 1."""
+    # A gap can use only one edge. Raise the scale until the other gaps take up what the capped
+    # ones leave, which a few passes do closely enough.
+    scale, capped_before = 0.0, -1
+    for _ in range(10):
+        capped, rest = 0, 0.0
+        for share in shares:
+            full = share * scale >= 1
+            capped += full
+            rest += 0.0 if full else share
+        if capped == capped_before or not rest:
+            break
+        scale, capped_before = (n_edges - capped) / rest, capped
+    for gap in range(len(shares)):
+        shares[gap] = min(1.0, shares[gap] * scale)
+
+
 @kernel
-def place_edges(
-    low: Array, high: Array, counts: Array, strict: bool, steps: Array, edges: Array
+def _place_edges(
+    low: Array,
+    high: Array,
+    rows_before: Array,
+    claims: Array,
+    budget: int,
+    strict: bool,
+    steps: Array,
+    edges: Array,
 ) -> None:
     """Put one feature's edges between sorted groups of values.
 
-    Edges are spread mostly by row count and a little by distance, so that tails stay splittable. No
-    gap takes more than one, so a frequent value wastes none.
+    Rare targets' claims come first. The other edges are spread mostly by row count and a little by
+    distance, so that tails stay splittable. No gap takes more than one, so a frequent value wastes
+    none.
 
     Args:
         low: Each group's least value.
         high: Each group's greatest value.
-        counts: Each group's rows.
+        rows_before: The rows in all groups before each one, and then the rows in all.
+        claims: From `claim_edges`, or empty. They are overwritten.
+        budget: The most edges.
         strict: Leave out an edge that would equal a value, and so reveal it.
         steps: Scratch, a float for each group.
         edges: The feature's lanes of Bins.edges, to fill.
     """
-    n_gaps, budget = len(counts) - 1, len(edges) * EDGES_PER_LANE
-    scale = np.inf
+    n_gaps, n_rows = len(rows_before) - 2, rows_before[-1]
     if n_gaps > budget:
-        n_rows = 0.0
-        for count in counts:
-            n_rows += count
-        span = high[n_gaps] - low[0]
+        for gap in range(len(claims)):  # rows over a bin away are kept apart in any case
+            claims[gap] = min(claims[gap], n_rows / budget)
+        _share_out(claims, _CLAIMED_SHARE * budget)
+        unclaimed, span = float(budget), high[n_gaps] - low[0]
+        for claim in claims:
+            unclaimed -= claim
         # Each row counts in two gaps, so rows get 0.8 of the edges and distance gets 0.2.
         per_row, per_distance = 0.4 / n_rows, 0.2 / span
         for gap in range(n_gaps):
             distance = (high[gap + 1] - high[gap]) * per_distance if span < np.inf else 0.0
-            steps[gap] = (counts[gap] + counts[gap + 1]) * per_row + distance
-        # A gap can use only one edge. Raise the scale until the other gaps take up what the capped
-        # ones leave, which a few passes do closely enough.
-        scale, capped_before = float(budget), 0
-        for _ in range(8):
-            capped, rest = 0, 0.0
-            for gap in range(n_gaps):
-                full = steps[gap] * scale >= 1
-                capped += full
-                rest += 0.0 if full else steps[gap]
-            scale = (budget - capped) / rest
-            if capped == capped_before:
-                break
-            capped_before = capped
+            steps[gap] = (rows_before[gap + 2] - rows_before[gap]) * per_row + distance
+        _share_out(steps[:n_gaps], unclaimed)
+        for gap in range(len(claims)):
+            steps[gap] = min(1.0, steps[gap] + claims[gap])
     # Each gap adds its part of an edge to `owed`, and an edge is placed when a whole one is due.
     owed, placed = 0.5, 0
     for gap in range(n_gaps):
-        step = min(1.0, steps[gap] * scale) if n_gaps > budget else 1.0
+        step = steps[gap] if n_gaps > budget else 1.0
         owed += step
         if owed < 1 or placed == budget:
             continue
@@ -119,27 +147,96 @@ def place_edges(
         placed += 1
 
 
+def place_edges(
+    low: Array, high: Array, counts: Array, edges: Array, max_bins: int | None = None
+) -> None:
+    """Put one feature's edges between sorted cells, of which only counts are known.
+
+    Args:
+        low: Each cell's least value.
+        high: Each cell's greatest value.
+        counts: The rows, as cells × classes. For a numeric target, the classes are ranges of it.
+        edges: The feature's lanes of Bins.edges, to fill.
+        max_bins: The most bins, if the lanes are not to be filled.
+    """
+    counts = counts.astype(np.float64)
+    rows_before = np.append(0.0, counts.sum(axis=1).cumsum())
+    claims = np.zeros(max(len(counts) - 1, 0))
+    for label in rare_classes(counts.sum(axis=0)):
+        cells = np.flatnonzero(counts[:, label])
+        claim_edges(rows_before, cells, counts[cells, label], claims)
+    budget = min(len(edges) * EDGES_PER_LANE, (max_bins or MAX_BINS) - 1)
+    _place_edges(low, high, rows_before, claims, budget, False, np.empty(len(counts)), edges)
+
+
+@inlined
+def _find_groups(distinct: Array, values: Array, groups: Array, members: Array) -> int:
+    """Note which of `distinct` the sorted `values` equal, and how often. Returns how many do."""
+    n_groups, last = 0, np.nan
+    for value in values:
+        if value != value:  # NaN sorts last
+            break
+        if value != last:
+            at, size = 0, len(distinct)
+            while size > 1:
+                half = size // 2
+                at += half * (distinct[unsigned(at + half - 1)] < value)
+                size -= half
+            groups[n_groups], members[n_groups], last = at, 0, value
+            n_groups += 1
+        members[n_groups - 1] += 1
+    return n_groups
+
+
 @kernel
 def _place_sorted(
-    features: Array, lane_start: Array, strict: bool, scratch: Array, edges: Array
+    features: Array,
+    rare_values: Array,
+    rare_start: Array,
+    lane_start: Array,
+    max_bins: int,
+    strict: bool,
+    scratch: Array,
+    groups: Array,
+    edges: Array,
 ) -> None:
-    """Run place_edges on each sorted row of `features`, with equal values as a group."""
-    distinct, counts, steps = scratch[0], scratch[1], scratch[2]
+    """Run _place_edges on each sorted row of `features`, with equal values as a group.
+
+    The same row of `rare_values` has rare set s, sorted, from rare_start[s] to rare_start[s + 1].
+    """
+    distinct, rows_before, steps, all_claims = scratch[0], scratch[1], scratch[2], scratch[3]
     for feature in range(len(features)):
-        n_distinct, run, last = 0, 0, np.nan
-        for value in features[feature]:
+        n_distinct, last, rows_before[0] = 0, np.nan, 0
+        for row in range(features.shape[1]):
+            value = features[feature, row]
             if value != value:  # NaN sorts last
                 break
-            is_new = value != last
-            n_distinct += is_new
-            run = 1 if is_new else run + 1
+            n_distinct += value != last
             distinct[unsigned(n_distinct - 1)] = last = value
-            counts[unsigned(n_distinct - 1)] = run
-        feature_edges = edges[lane_start[feature] : lane_start[feature + 1]]
-        place_edges(distinct, distinct, counts[:n_distinct], strict, steps, feature_edges)
+            rows_before[unsigned(n_distinct)] = row + 1
+        lanes = edges[lane_start[feature] : lane_start[feature + 1]]
+        budget = min(len(lanes) * EDGES_PER_LANE, max_bins - 1)
+        before = rows_before[: n_distinct + 1]
+        n_sets = len(rare_start) - 1 if n_distinct - 1 > budget else 0
+        claims = all_claims[: n_distinct - 1 if n_sets else 0]
+        for gap in range(len(claims)):
+            claims[gap] = 0.0
+        for at in range(n_sets):
+            values = rare_values[feature, rare_start[at] : rare_start[at + 1]]
+            n_groups = _find_groups(distinct[:n_distinct], values, groups, steps)
+            claim_edges(before, groups[:n_groups], steps[:n_groups], claims)
+        _place_edges(distinct, distinct, before, claims, budget, strict, steps, lanes)
 
 
-def find_bins(schema: Schema, values: Array, n_jobs: int | None = 1, strict: bool = False) -> Bins:
+def find_bins(
+    schema: Schema,
+    values: Array,
+    n_jobs: int | None = 1,
+    strict: bool = False,
+    *,
+    rare: Sequence[Array] = (),
+    max_bins: int | None = None,
+) -> Bins:
     """Choose bins from encoded rows.
 
     Args:
@@ -147,16 +244,24 @@ def find_bins(schema: Schema, values: Array, n_jobs: int | None = 1, strict: boo
         values: All of a table, or a sample of one that is read in blocks.
         n_jobs: The threads to use.
         strict: Leave out any edge that would equal a row's value.
+        rare: Sets of rows that edges should keep apart from the rest, from `rare_rows`.
+        max_bins: The most bins of a feature; by default as `empty_bins` has it.
     """
-    bins = empty_bins(schema)
+    bins = empty_bins(schema, max_bins)
     at_once = max(4, _SORTED_CELLS // max(1, len(values)))
+    watched = np.concatenate([np.empty(0, np.intp), *rare])
+    rare_start = np.cumsum([0, *map(len, rare)])
 
     def work(start: int, stop: int) -> None:
-        scratch = np.empty((3, len(values)))
+        scratch = np.empty((4, len(values) + 1)), np.empty(len(watched), np.intp)
         for first in range(start, stop, at_once):
             features = np.array(values[:, first : min(first + at_once, stop)].T, order="C")
+            rare_values = features.take(watched, axis=1)
             features.sort()
-            _place_sorted(features, bins.lane_start[first:], strict, scratch, bins.edges)
+            for part in np.split(rare_values, rare_start[1:-1], axis=1):
+                part.sort()
+            limits = bins.lane_start[first:], max_bins or MAX_BINS, strict
+            _place_sorted(features, rare_values, rare_start, *limits, *scratch, bins.edges)
 
     in_threads(work, values.shape[1], n_jobs, 10 * values.size)
     return bins
@@ -225,19 +330,28 @@ def bin_rows(
     return codes
 
 
-def bin_table(schema: Schema, table: Any, counted: Any, n_jobs: int | None) -> tuple[Bins, Array]:
+def bin_table(
+    schema: Schema,
+    table: Any,
+    counted: Any,
+    rare: Sequence[Array],
+    max_bins: int | None,
+    n_jobs: int | None,
+) -> tuple[Bins, Array]:
     """Encode and bin a table a few columns at a time, so that it is never copied whole.
 
     Args:
         schema: That of the table.
         table: An array or a DataFrame, with its columns in the schema's order.
         counted: A mask or slice of the rows that decide the edges.
+        rare: As `find_bins` takes them, numbered among the counted rows.
+        max_bins: As `find_bins` takes it.
         n_jobs: The threads to use.
 
     Returns:
         The bins, and the codes of all rows.
     """
-    bins, cells = empty_bins(schema), getattr(table, "iloc", table)
+    bins, cells = empty_bins(schema, max_bins), getattr(table, "iloc", table)
     codes = np.empty((len(bins.edges), len(table)), np.uint8)
     # An array's columns may be interleaved, and 16 of them use up each cache line that is read.
     at_once = max(16 if isinstance(table, np.ndarray) else 1, _SORTED_CELLS // len(table))
@@ -247,7 +361,7 @@ def bin_table(schema: Schema, table: Any, counted: Any, n_jobs: int | None) -> t
             last = min(first + at_once, stop)
             part = replace(schema, columns=schema.columns[first:last], named=False)
             values = encode(part, cells[:, first:last])
-            part_bins = find_bins(part, values[counted])
+            part_bins = find_bins(part, values[counted], rare=rare, max_bins=max_bins)
             lanes = slice(*bins.lane_start[[first, last]])
             bins.edges[lanes] = part_bins.edges
             bin_rows(part_bins, values, out=codes[lanes])

@@ -24,6 +24,9 @@ bootstrap : bool, default=True
 max_samples : int, float or None, default=None
     The draws for each tree; needs `bootstrap`. None is one for each row. A float is a multiple
     of the rows' total weight, and may be above 1.
+max_bins : int or None, default=None
+    The most bins of a feature, from 2 to 65,025. None gives numbers 255 bins, or more where there
+    are over 127 classes, and each category its own. Each 254 bins take a byte a row, and time.
 {parameters}n_jobs : int or None, default=None
     Threads for fitting and predicting. None is one, and -1 is all cores. They change no result.
 random_state : int, RandomState or None, default=None

@@ -19,6 +19,7 @@ from drf_flower.forest.conversion import convert_trees
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.forest.model import Federation, Forest, parse_voting
+from drf_flower.forest.rare import rare_rows
 from drf_flower.forest.storage import load_forest, save_forest
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_TREES
@@ -76,10 +77,12 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
             seed = check_random_state(seed).randint(2**31 - 1)
         schema = Schema.of(describe_features(table), task)
         counted = slice(None) if weights is None or weights.all() else weights != 0
-        bins, codes = bin_table(schema, table, counted, self.n_jobs)
         if voting == "wv":
             held = stratified_places(targets, derive_seed("hold-out", int(seed))) < HELD_OUT_SHARE
             weights = ~held * (1.0 if weights is None else weights)
+        # The targets of held-out rows must not shape the bins.
+        rare = rare_rows(task, targets[counted], None if weights is None else weights[counted] != 0)
+        bins, codes = bin_table(schema, table, counted, rare, growth.max_bins, self.n_jobs)
         binned = BinnedRows(schema, bins, codes, targets, weights)
         trees = grow_trees(binned, growth, range(self.n_estimators), int(seed), n_jobs=self.n_jobs)
         if voting == "wv":
@@ -158,6 +161,7 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
         max_features: str | float | None = "sqrt",
         bootstrap: bool = True,
         max_samples: float | None = None,
+        max_bins: int | None = None,
         class_weight: str | dict[Any, float] | None = None,
         voting: str = "soft",
         n_jobs: int | None = None,
@@ -171,6 +175,7 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
         self.max_features = max_features
         self.bootstrap = bootstrap
         self.max_samples = max_samples
+        self.max_bins = max_bins
         self.class_weight = class_weight
         self.voting = voting
         self.n_jobs = n_jobs
@@ -234,6 +239,7 @@ class RandomForestRegressor(RegressorMixin, _ForestEstimator):  # type: ignore[m
         max_features: str | float | None = 1.0,
         bootstrap: bool = True,
         max_samples: float | None = None,
+        max_bins: int | None = None,
         n_jobs: int | None = None,
         random_state: Any = None,
     ) -> None:
@@ -245,6 +251,7 @@ class RandomForestRegressor(RegressorMixin, _ForestEstimator):  # type: ignore[m
         self.max_features = max_features
         self.bootstrap = bootstrap
         self.max_samples = max_samples
+        self.max_bins = max_bins
         self.n_jobs = n_jobs
         self.random_state = random_state
 

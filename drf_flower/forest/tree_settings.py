@@ -12,7 +12,7 @@ from drf_flower.checks import check_count
 from drf_flower.compiled import Array
 from drf_flower.forest.grower import Rules
 from drf_flower.forest.splitter import CRITERIA
-from drf_flower.limits import MAX_ROWS
+from drf_flower.limits import MAX_BINS, MAX_ROWS
 from drf_flower.table.columns import Label
 from drf_flower.table.labels import positions
 from drf_flower.tasks.task import Task
@@ -52,6 +52,7 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
     bootstrap: bool = True
     max_samples: int | float | None = None
     class_weight: str | tuple[tuple[Label, float], ...] | None = None
+    max_bins: int | None = None
 
     @classmethod
     def of(cls, task: type[Task], **parameters: Any) -> Self:
@@ -100,6 +101,8 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
             )
         if self.max_depth is not None:
             check_count("max_depth", self.max_depth, 1)
+        if self.max_bins is not None:
+            check_count("max_bins", self.max_bins, 2, MAX_BINS)
         if self.max_features not in ("sqrt", "log2", None):
             _check_size('max_features, unless "sqrt" or "log2",', self.max_features, 1)
         _check_size("min_samples_split", self.min_samples_split, 2)

@@ -9,35 +9,42 @@ from msgspec.structs import replace
 from drf_flower.compiled import Array
 from drf_flower.forest.binning import Bins, bin_rows, empty_bins, find_bins
 from drf_flower.forest.growth import BinnedRows
+from drf_flower.forest.rare import rare_rows
 from drf_flower.scaling.sources import Selection
 from drf_flower.scaling.worker import Worker
 from drf_flower.seeds import derive_seed
 
 _LEAST_SAMPLE = 2**15  # rows: over a hundred to a bin
 _SAMPLE_CELLS = 2**24  # a narrow table can afford more rows than that
+_RARE_ROWS = 2**12  # added to a sample, shared among the rare sets
 _CELLS_AT_ONCE = 2**23  # of the sample: 64 MiB as float64
 
 
-def _sample(rows: Selection) -> Selection:
-    """The rows that decide the bins: all of a small table, and a random part of a large one.
+def _sample(rows: Selection) -> tuple[Selection, list[Array]]:
+    """The rows that decide the bins, and the rare sets among them, as `find_bins` takes those.
 
-    Evenly spaced rows would miss a pattern that repeats. Every rank draws the same sample.
+    They are all of a small table. Of a large one they are a random part, as evenly spaced rows
+    would miss a pattern that repeats, and more of each rare set. Every rank draws the same sample.
     """
-    n_rows, n_columns = len(rows.numbers), len(rows.source.schema.columns)
-    thinning = n_rows // max(_LEAST_SAMPLE, _SAMPLE_CELLS // n_columns)
+    schema, n_rows = rows.source.schema, len(rows.numbers)
+    rare = rare_rows(schema.task, rows.targets())
+    thinning = n_rows // max(_LEAST_SAMPLE, _SAMPLE_CELLS // len(schema.columns))
     if thinning < 2:
-        return rows
+        return rows, rare
     generator = np.random.default_rng(derive_seed("bin sample"))
-    drawn = generator.choice(rows.numbers, n_rows // thinning, replace=False)
-    return Selection(rows.source, np.sort(drawn))
+    parts = [generator.choice(n_rows, n_rows // thinning, replace=False)]
+    parts += [generator.permutation(members)[: _RARE_ROWS // len(rare)] for members in rare]
+    drawn = np.unique(np.concatenate(parts))
+    rare = [np.flatnonzero(np.isin(drawn, members)) for members in rare]
+    return Selection(rows.source, rows.numbers[drawn]), rare
 
 
-def choose_bins(worker: Worker, rows: Selection, together: bool) -> Bins:
-    """Bins from a sample of `rows`.
+def choose_bins(worker: Worker, rows: Selection, max_bins: int | None, together: bool) -> Bins:
+    """Up to `max_bins` bins for each feature, from a sample of `rows`.
 
     If `together`, all ranks pass the same rows, and each `worker` takes its share of the columns.
     """
-    schema, sample = rows.source.schema, _sample(rows)
+    schema, (sample, rare) = rows.source.schema, _sample(rows)
     mine = worker.ranks.mine(len(schema.columns)) if together else range(len(schema.columns))
     step, edges = max(worker.threads, _CELLS_AT_ONCE // len(sample.numbers)), [np.empty(0)]
     for first in range(0, len(mine), step):
@@ -45,11 +52,12 @@ def choose_bins(worker: Worker, rows: Selection, together: bool) -> Bins:
         values = sample.load(worker, columns)
         with worker.phase("bin"):
             part = replace(schema, columns=schema.columns[columns.start : columns.stop])
-            edges.append(find_bins(part, values, worker.threads).edges.ravel())
+            part_bins = find_bins(part, values, worker.threads, rare=rare, max_bins=max_bins)
+            edges.append(part_bins.edges.ravel())
     with worker.phase("bin"):
         if together:
             edges = worker.ranks.gather_arrays(np.concatenate(edges))
-        bins = empty_bins(schema)
+        bins = empty_bins(schema, max_bins)
         np.concatenate(edges, out=bins.edges.reshape(-1))
     return bins
 
@@ -72,9 +80,11 @@ def bin_alone(worker: Worker, rows: Selection, bins: Bins) -> BinnedRows:
 
 
 @contextmanager
-def bin_together(worker: Worker, rows: Selection) -> Iterator[BinnedRows]:
-    """All `rows`, once on each host. Each `worker` loads and bins only its share of them."""
-    ranks, bins = worker.ranks, choose_bins(worker, rows, together=True)
+def bin_together(
+    worker: Worker, rows: Selection, max_bins: int | None = None
+) -> Iterator[BinnedRows]:
+    """All `rows` in up to `max_bins` bins, once on each host. Each `worker` bins only its share."""
+    ranks, bins = worker.ranks, choose_bins(worker, rows, max_bins, together=True)
     mine = ranks.mine(len(rows.numbers))
     with ranks.host_bytes((len(bins.edges), len(rows.numbers))) as codes:
         _fill(worker, rows.part(mine), bins, codes, mine.start)

@@ -23,6 +23,7 @@ class TreeLimits(msgspec.Struct):
 
     max_depth: int | None = None
     min_samples_leaf: int | float = 1
+    max_bins: int | None = None
 
 
 class JobIdentity(msgspec.Struct, kw_only=True):

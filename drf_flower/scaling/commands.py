@@ -23,7 +23,8 @@ _LIST_FLAGS = ("--mu-data", "--mu-partition")
 _UsageError: Any = typer.BadParameter.__base__  # typer exports only this subclass of it
 
 _SHARED_OPTIONS = (
-    *("n_estimators", "random_state", "max_depth", "min_samples_leaf", "sites", "inference"),
+    *("n_estimators", "random_state", "max_depth", "min_samples_leaf", "max_bins"),
+    *("sites", "inference"),
     *("threads", "checkpoint_seconds", "no_model"),
     *("dataset", "samples", "features", "classes", "file", *READING),
 )

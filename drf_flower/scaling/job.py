@@ -52,7 +52,7 @@ def _identity(study: Study, experiment: Experiment, source: Source) -> JobIdenti
         seed=study.seed,
         task=study.task.name,
         data=experiment.data_mode,
-        growth=TreeLimits(study.tree.max_depth, study.tree.min_samples_leaf),
+        growth=TreeLimits(study.tree.max_depth, study.tree.min_samples_leaf, study.tree.max_bins),
         reading=study.reading if experiment.file else None,
         samples=experiment.samples,
         features=experiment.features,

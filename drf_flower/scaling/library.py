@@ -77,6 +77,7 @@ def fit_forest(
     min_samples_leaf: float = 1,
     bootstrap: bool = True,
     max_samples: float | None = None,
+    max_bins: int | None = None,
     class_weight: str | Mapping[Any, float] | None = None,
     random_state: int = 0,
     n_jobs: int | None = None,
@@ -91,13 +92,14 @@ def fit_forest(
         data: With "shared", all ranks pass the same rows. Otherwise each passes its own, and grows
             its share of the trees on them ("partitioned") or all trees with the others ("joint").
         task: "classification" or "regression".
-        criterion: As in the estimators, like the seven settings below. The default is the task's.
+        criterion: As in the estimators, like the eight settings below. The default is the task's.
         max_depth: The longest path in a tree. For "joint" the default is 32.
         max_features: How many features a split considers. The default is the task's.
         min_samples_split: The fewest rows that are split.
         min_samples_leaf: The fewest rows in a leaf.
         bootstrap: Whether each tree takes a sample of the rows.
         max_samples: The size of that sample.
+        max_bins: The most bins of a feature.
         class_weight: A dict, "balanced" or "balanced_subsample". "joint" takes none.
         random_state: The seed.
         n_jobs: Threads; by default the rank's share of its host's cores.

@@ -55,7 +55,7 @@ class ForestGrower(msgspec.Struct):
         ranks, missing = self.worker.ranks, self._missing(range(self.n_trees))
         if missing:
             indices = [missing[at] for at in ranks.mine(len(missing))]
-            with bin_together(self.worker, rows) as table:
+            with bin_together(self.worker, rows, self.study.tree.max_bins) as table:
                 self._grow(indices, self._grower(table, ""), self.worker.threads)
         return self._finished(None, self.study.tree)
 
@@ -66,7 +66,8 @@ class ForestGrower(msgspec.Struct):
                 rows = rows_of(site)
                 if not len(rows.numbers):
                     raise ValueError(f"site {site} gets no rows: use fewer sites, or more rows")
-                table = bin_alone(self.worker, rows, choose_bins(self.worker, rows, together=False))
+                bins = choose_bins(self.worker, rows, self.study.tree.max_bins, together=False)
+                table = bin_alone(self.worker, rows, bins)
                 self._grow(missing, self._grower(table, str(site)), self.worker.threads)
                 del table
         sites = range(self.n_sites)

@@ -116,7 +116,7 @@ def agree_bins(run: SummingRun) -> Conversation[tuple[Bins, Scale]]:
             low = high = np.arange(len(column.categories), dtype=np.float64)
             weights = np.ones(len(low))
         edges = bins.edges[bins.lane_start[at] : bins.lane_start[at + 1]]
-        place_edges(low, high, weights, False, np.empty(len(low)), edges)
+        place_edges(low, high, weights[:, None], edges, run.study.tree.max_bins)
     if starts[-2] == starts[-1]:
         return bins, Scale()
     return bins, scale_between(max(float(lows[starts[-2]]), -1e100), min(float(highs[-1]), 1e100))
