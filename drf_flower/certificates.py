@@ -98,10 +98,9 @@ def spell_certificate(text: str) -> str:
         raise ValueError(
             "the coordinator's certificate holds a private key, which must stay secret"
         )
+    lines = filter(None, map(str.strip, text.splitlines()))
     try:
-        (certificate,) = x509.load_pem_x509_certificates(
-            "\n".join(map(str.strip, text.split("\n"))).encode()
-        )
+        (certificate,) = x509.load_pem_x509_certificates("\n".join(lines).encode())
     except ValueError:
         raise ValueError("the coordinator's certificate must be one, whole, in PEM form") from None
     return certificate.public_bytes(Encoding.PEM).decode()

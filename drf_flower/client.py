@@ -18,7 +18,7 @@ from drf_flower.federation.spending import Engine, OwnPrivacy
 from drf_flower.flower import internals
 from drf_flower.flower.classic_client import ClassicClient
 from drf_flower.flower.records import arrays_of, keep_state, kept_state, packet_from, scalars_of
-from drf_flower.methods import METHODS
+from drf_flower.methods import METHODS, check_study
 from drf_flower.packet import Packet, unpack
 from drf_flower.privacy.budget import DEFAULT_DELTA, Privacy
 from drf_flower.privacy.diffprivlib_forest import require_diffprivlib
@@ -51,7 +51,8 @@ class ForestClient(NumPyClient):
         policy: What may leave. The default is `SitePolicy.guarded()`.
         group: The column of X that names each row's person. It is no feature.
         study: The study to take part in, which lists the site's name. The site then answers that
-            study alone. Passing it approves it once; `approve` does so again.
+            study alone, and X and y must fit it. Passing it approves it once; `approve` does so
+            again.
         key: With `study`, the file of the site's private key.
         estimator: A scikit-learn forest to grow this site's trees with.
         out: A file in which to keep the final model.
@@ -81,7 +82,11 @@ class ForestClient(NumPyClient):
         if (study is None) != (key is None):
             raise ValueError("study and key go together")
         if study and key:
-            self._approvals = Approvals(study, key, X, y, self._policy)
+            from drf_flower.site_data import conform  # brings in pandas
+
+            check_study(study)
+            self._table = conform(X, y, study, "The table", discreet=True)
+            self._approvals = Approvals(study, key, *self._table, self._policy)
             self._name, self._policy = self._approvals.name, self._approvals.policy
         self._own_privacy: OwnPrivacy | None = None
         self._sites: dict[bool, Site] = {}  # by whether the run is private

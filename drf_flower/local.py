@@ -1,15 +1,19 @@
 """The simplest carrier, with every site in this process, and `federate`, which uses it."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from drf_flower.checks import Faults
+from drf_flower.federation.approval import policy_for
 from drf_flower.federation.coordinator import Coordinator
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Ask
 from drf_flower.federation.site import Site, read_ask
-from drf_flower.methods import METHODS
+from drf_flower.methods import METHODS, check_study
 from drf_flower.packet import Packet
 from drf_flower.schema import Schema
 from drf_flower.study import DEFAULT_METHOD, Study
@@ -23,6 +27,13 @@ _THREADED_CELLS = 200_000  # on smaller tables, threads only contend for the GIL
 Tables = Sequence[tuple[Any, Any]] | Mapping[str, tuple[Any, Any]]
 
 
+def _by_name(tables: Tables) -> dict[Any, tuple[Any, Any]]:
+    named = dict(tables.items() if isinstance(tables, Mapping) else enumerate(tables))
+    if not named or any(len(pair) != 2 for pair in named.values()):
+        raise ValueError("sites must be a list or a dict of (X, y) pairs, with at least one")
+    return named
+
+
 def make_sites(
     tables: Tables,
     policy: SitePolicy | Sequence[SitePolicy] | None,
@@ -30,11 +41,7 @@ def make_sites(
     group: str | None = None,
 ) -> list[Site]:
     """Sites for `tables`, `policy` and `group` as `federate` takes them. They share `n_jobs`."""
-    named: dict[Any, tuple[Any, Any]] = dict(
-        tables.items() if isinstance(tables, Mapping) else enumerate(tables)
-    )
-    if not named or any(len(pair) != 2 for pair in named.values()):
-        raise ValueError("sites must be a list or a dict of (X, y) pairs, with at least one")
+    named = _by_name(tables)
     policies = (
         policy if isinstance(policy, Sequence) else [policy or SitePolicy.open()] * len(named)
     )
@@ -84,10 +91,37 @@ def run_locally(
     return coordinator
 
 
+def _in_study(
+    study: Study, tables: Tables, policy: SitePolicy | Sequence[SitePolicy] | None
+) -> tuple[Study, Tables, SitePolicy | list[SitePolicy]]:
+    """The `study`, the sites' `tables` and their `policy` for a run in this process."""
+    from drf_flower.site_data import conform  # brings in pandas
+
+    check_study(study)
+    fitted, faults = {}, list[str]()
+    for name, (X, y) in _by_name(tables).items():
+        try:
+            fitted[name] = conform(X, y, study, f"Site {name}")
+        except Faults as error:
+            faults += error.lines
+    if faults:
+        raise Faults(*faults)
+    accepted = bool(study.consortium and study.consortium.few_or_uneven_sites)
+    policy = policy or SitePolicy(leaf_floor=study.leaf_floor, plain_sums=accepted)
+    validation = study.validation
+    if validation and study.schema:
+        validation = conform(*validation, replace(study, group=None), "The validation table")
+    study = replace(study, consortium=None, validation=validation)
+    if isinstance(policy, Sequence):
+        return study, fitted, [policy_for(study, each) for each in policy]
+    return study, fitted, policy_for(study, policy)
+
+
 def federate(
     sites: Tables,
-    method: str = DEFAULT_METHOD,
+    method: str | None = None,
     *,
+    study: Study | None = None,
     task: str = "classification",
     policy: SitePolicy | Sequence[SitePolicy] | None = None,
     group: str | None = None,
@@ -118,9 +152,12 @@ def federate(
 
     Args:
         sites: A list of (X, y) pairs, named 0, 1 and so on, or a dict of them by name.
-        method: One of those in docs/methods.md.
+        method: One of those in docs/methods.md, which also gives the default.
+        study: Gives the columns, floor and settings, and each site's table must fit it. Settings
+            that are passed too replace its own. Its sites and keys are not used.
         task: "classification" or "regression".
-        policy: What may leave the sites: one SitePolicy, or one for each. It is open by default.
+        policy: What may leave the sites: one SitePolicy, or one for each. It is open by default,
+            and guarded with a `study`.
         group: The column of X that names each row's person. It is no feature.
         classes: All labels. Declare them if one is too rare for any guarded site to name.
         n_estimators: Trees that each site grows, or the size of a forest that is grown together.
@@ -151,11 +188,19 @@ def federate(
     settings = dict(locals())
     from drf_flower.forest.estimators import as_estimator
 
-    for name in ("sites", "method", "policy", "method_settings"):
+    for name in ("sites", "method", "study", "policy", "method_settings"):
         del settings[name]
-    study = Study.of(method, **settings, **method_settings)
+    if study is None:
+        study = Study.of(method or DEFAULT_METHOD, **settings, **method_settings)
+    elif isinstance(study, Study):
+        defaults = inspect.signature(federate).parameters
+        given = {k: v for k, v in settings.items() if repr(v) != repr(defaults[k].default)}
+        given |= method_settings | ({"methods": method} if method else {})
+        study, sites, policy = _in_study(study.with_settings(given), sites, policy)
+    else:
+        raise ValueError("study must be a Study, such as Study.load(path) returns")
     coordinator = run_locally(make_sites(sites, policy, n_jobs, study.group), study)
-    model = as_estimator(coordinator.forests[method], n_jobs)
-    if evaluate:
+    model = as_estimator(coordinator.forests[study.methods[0]], n_jobs)
+    if study.evaluate:
         model.evaluations_ = coordinator.evaluations
     return model

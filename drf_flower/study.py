@@ -18,7 +18,7 @@ from drf_flower import study_file
 from drf_flower.checks import check_count
 from drf_flower.forest.model import parse_voting
 from drf_flower.forest.tree_settings import TreeSettings
-from drf_flower.limits import GUARDED_FLOOR, MAX_TREES
+from drf_flower.limits import GUARDED_FLOOR, MAX_ROWS, MAX_TREES
 from drf_flower.options import DIVISION, READING, take
 from drf_flower.privacy.budget import Privacy
 from drf_flower.privacy.sketch import check_schema
@@ -81,9 +81,9 @@ class Consortium(msgspec.Struct, frozen=True, kw_only=True):
         address, certificate = written.coordinator.address, written.coordinator.certificate
         if address:
             split_address(address)
-        if not written.sites:
-            if address or certificate:
-                raise ValueError("it has a coordinator, but no [sites]")
+        if (address or certificate) and not written.sites:
+            raise ValueError("it has a coordinator, but no [sites]")
+        if not (written.sites or written.accept_few_or_uneven_sites):
             return None
         return cls(
             sites=written.site_keys(),
@@ -240,11 +240,27 @@ class Study:
             )
             if study.privacy and study.evaluate:
                 raise ValueError('with epsilon no exact score may leave: set validation = "none"')
-            if study.consortium:
-                check_count("honest_sites", study.honest_sites, 1, len(study.consortium.sites))
+            check_count("honest_sites", study.honest_sites, 1, len(written.sites) or MAX_ROWS)
             return replace(study, method_settings=written.method.settings)
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)} is not a valid study: {error}") from None
+
+    def with_settings(self, given: Mapping[str, Any]) -> Self:
+        """This study with the settings `given`, named as in `of`, in place of its own.
+
+        They may change how it trains, but not what it says of the rows.
+        """
+        settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _DERIVED}
+        settings |= {
+            "task": self.task.name,
+            "random_state": self.seed,
+            "classes": self.classes or None,
+        }
+        settings |= msgspec.structs.asdict(self.privacy) if self.privacy else {}
+        for name in given.keys() & {*READING, *_ABOUT_ROWS}:
+            if repr(given[name]) != repr(settings.get(name)):
+                raise ValueError(f"the study settles {name}: leave it out, or edit the study")
+        return self.of(**{**self.tree.parameters(), **self.method_settings, **settings, **given})
 
     def __post_init__(self) -> None:
         count_threads(self.n_jobs)
@@ -287,7 +303,7 @@ class Study:
         target = {
             "column": reading.target,
             "task": self.task.name,
-            "classes": list(schema.classes) if schema else [],
+            "classes": list(schema.classes if schema else self.classes),
             "positive": self.positive,
             "labels": reading.labels,
             "unit": self.target_unit,
@@ -372,5 +388,6 @@ def _declared(classes: Any, task: type[Task]) -> tuple[Label, ...]:
     return labels
 
 
+_ABOUT_ROWS = {"task", "schema", "group", "classes", "declared_classes", "positive"}
 # The fields that `Study.of` works out, and that are therefore no settings.
 _DERIVED = {"seed", "tree", "privacy", "method_settings"}

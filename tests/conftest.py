@@ -45,3 +45,20 @@ def scratch_logging(monkeypatch):
     monkeypatch.setattr(log, "handlers", list(log.handlers))
     yield
     log.setLevel(level)
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, and returns its output and its error output."""
+    from drf_flower.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        output = capsys.readouterr()
+        assert ended.value.code == code, output.err
+        return output
+
+    return run

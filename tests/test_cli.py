@@ -13,25 +13,10 @@ import pandas as pd
 import pytest
 
 from drf_flower import RandomForestClassifier, Schema, federate, load
-from drf_flower.cli import main, prediction
+from drf_flower.cli import prediction
 from drf_flower.table import sources
 
 QUICK = ("--trees", "6")
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder, and returns its output and its error output."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, code=0):
-        with pytest.raises(SystemExit) as ended:
-            main(list(map(str, arguments)))
-        output = capsys.readouterr()
-        assert ended.value.code == code, output.err
-        return output
-
-    return run
 
 
 def patients(seed, rows=120):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from drf_flower.command_line import with_options
 from drf_flower.options import DIVISION, READING, take
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 File = Annotated[Path, Argument(help="A CSV, TSV or Parquet file.")]
 Model = Annotated[Path, Argument(help="A model file, such as a run's model.drf.")]
+
+StudyFile = Annotated[
+    Path | None, Option("--study", metavar="FILE", help="A study, in place of --target.")
+]
 
 _RULES = ("leaf_floor", "keep_columns")
 _TRAINING = (
@@ -39,22 +43,37 @@ def _take_policy(given: dict[str, Any]) -> "SitePolicy":
     return SitePolicy(**take(given, _RULES), secret=b"", folder=None)
 
 
+def _require_target(given: dict[str, Any], study: Path | None, mapping: object) -> None:
+    if not study and "target" not in given:
+        raise BadParameter("give --target, or --study")
+    if mapping and not study:
+        raise BadParameter("--mapping goes with --study")
+
+
 def _tell(notes: Iterable[str]) -> None:
     for note in notes:
         print(note, file=sys.stderr)
 
 
-@with_options([*READING, "task", *_RULES], required=["target"])
+@with_options([*READING, "task", *_RULES])
 def check(
     file: File,
     given: dict[str, Any],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    study_file: StudyFile = None,
+    mapping: Annotated[
+        Path | None, Option(metavar="FILE", help="How the file differs from the study.")
+    ] = None,
 ) -> None:
-    """Show how a file is read, and what would leave the site."""
-    from drf_flower.cli.inspection import summary
+    """Show how a file is read, and what would leave the site or whether it fits a study."""
+    from drf_flower.cli.inspection import summary, summary_in_study
     from drf_flower.study import Study
     from drf_flower.table.files import read_table
 
+    _require_target(given, study_file, mapping)
+    if study_file:
+        print(summary_in_study(file, study_file, mapping, given, as_json))
+        return
     policy, study = _take_policy(given), Study.from_options(given)
     print(summary(file.stem, read_table(file, study.reading), study.task, policy, as_json))
 
@@ -86,7 +105,6 @@ def schema(
 
 @with_options(
     [*READING, *_TRAINING, *DIVISION, *_PRIVACY, *_RULES],
-    required=["target"],
     helps={
         "methods": "One of docs/methods.md; repeat it to compare. By default, most of them.",
         "random_state": "The same seed gives the same result; by default 0.",
@@ -98,12 +116,21 @@ def simulate(
     files: Annotated[list[Path], Argument(help="One file for each site, or one to divide.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the report and the model.")],
     given: dict[str, Any],
+    study_file: StudyFile = None,
+    mapping: Annotated[
+        list[str] | None,
+        Option(metavar="SITE=FILE", help="How a site's file differs from the study."),
+    ] = None,
 ) -> None:
     """Rehearse a federation on this machine, and write a report."""
-    from drf_flower.cli.rehearsal import rehearse
+    from drf_flower.cli.rehearsal import rehearse, rehearse_study
 
-    policy = _take_policy(given)
-    print(rehearse(files, given, policy, out))
+    _require_target(given, study_file, mapping)
+    if study_file:
+        print(rehearse_study(files, study_file, mapping or [], given, out))
+    else:
+        policy = _take_policy(given)
+        print(rehearse(files, given, policy, out))
 
 
 @with_options(_READING_TO_PREDICT)

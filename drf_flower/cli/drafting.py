@@ -72,7 +72,7 @@ def write_study(
     )
     table = read_table(sample, study.reading)
     draft = _Draft(study, table.X, table.y, kept)
-    study = dataclasses.replace(draft.study(), consortium=consortium if sites else None)
+    study = dataclasses.replace(draft.study(), consortium=consortium)
     text = study_text(study, draft.remarks, draft.left_out).encode()
     with tempfile.TemporaryDirectory() as folder:  # nothing is written that sites would refuse
         (trial := Path(folder, out.name)).write_bytes(text)
@@ -131,18 +131,27 @@ class _Draft:
             classes = self._classes(labels, targets)
         else:
             bounds = self._range(targets.astype(float))
+        fault = (
+            f"the sample needs two classes that {self._floor} people have: name others by --class"
+        )
+        require(not labels or len(classes) > 1, fault)
         reading = replace(study.reading, target=str(self._y.name))
         schema = Schema(tuple(columns), classes, study.task.name, reading=reading)
-        return dataclasses.replace(study, schema=schema, reading=reading, target_range=bounds)
+        return dataclasses.replace(
+            study, classes=(), schema=schema, reading=reading, target_range=bounds
+        )
 
     def _classes(self, labels: Sequence[Any], targets: pd.Series) -> Any:
         people = count_people(targets)
-        named = {*self._study.reading.labels.values(), self._study.positive}  # by the drafter
-        common = [c for c in labels if people[c] >= self._floor or as_text(c) in named]
+        study = self._study
+        named = [*map(as_text, study.classes), *study.reading.labels.values()]  # by the drafter
+        shown = {*named, study.positive}
+        common = [c for c in labels if people[c] >= self._floor or as_text(c) in shown]
         if len(common) < len(labels):
             self.remarks[str(self._y.name)] = _RARE.format("classes")
-        unseen = [c for c in self._study.reading.labels.values() if positions(labels, [c])[0] < 0]
-        return sorted_classes([*common, *unseen])
+        unseen = [c for c, at in zip(named, positions(labels, named), strict=True) if at < 0]
+        numbered = not isinstance(labels[0], str) and all(map(str.isdecimal, unseen))
+        return sorted_classes([*common, *(map(int, unseen) if numbered else unseen)])
 
     def _column(self, column: Column, values: pd.Series) -> Column | None:
         """`values` are encoded, and indexed by person."""

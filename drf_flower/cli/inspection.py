@@ -1,5 +1,6 @@
 """What was read from one file, and what a guarded site would say about it."""
 
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,14 +11,16 @@ from drf_flower.deployment.disclosure import disclosure
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
 from drf_flower.federation.site_table import SiteTable
-from drf_flower.methods import METHODS
+from drf_flower.methods import METHODS, load_study
+from drf_flower.options import OPTIONS, READING, take
 from drf_flower.report import figures
 from drf_flower.report.wording import cell, some
 from drf_flower.schema import Schema
+from drf_flower.site_data import read_for_study
 from drf_flower.table.columns import Column
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import ParsedTable
-from drf_flower.table.reading import Reading
+from drf_flower.table.reading import Reading, parse_reading
 from drf_flower.tasks.task import Task
 
 
@@ -50,6 +53,29 @@ def summary(
             return msgspec.json.encode({**_as_read(table, task), "leaves_site": leaving}).decode()
         leaving_text = disclosure(site, task)
     return f"{_as_text(_as_read(table, task))}\n\n{leaving_text}"
+
+
+def summary_in_study(
+    path: Path, study_path: Path, mapping: Path | None, given: dict[str, Any], as_json: bool
+) -> str:
+    """What `check --study` prints if the file fits. Otherwise the error lists every mismatch.
+
+    Args:
+        path: The site's file.
+        study_path: The study's.
+        mapping: The site's mapping file.
+        given: Options, of which only those that say how the file was saved apply.
+        as_json: JSON, in place of tables and words.
+    """
+    study, reading = load_study(study_path), parse_reading(**take(given, READING))
+    for name in given:
+        raise ValueError(f"--{OPTIONS[name].keys[0]} does not go with --study, which settles it")
+    X, y, notes = read_for_study(path, study, mapping, reading)
+    features = X.drop(columns=[study.group] if study.group else [])
+    facts = _as_read(ParsedTable(features, y, notes, study.reading), study.task)
+    if as_json:
+        return msgspec.json.encode({**facts, "fingerprint": study.fingerprint}).decode()
+    return f"{_as_text(facts)}\n\nThe file fits the study.\nFingerprint: {study.fingerprint}"
 
 
 def _as_read(table: ParsedTable, task: type[Task]) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
 from drf_flower.schema import Schema
 from drf_flower.table.columns import as_text
-from drf_flower.table.encoding import encode
+from drf_flower.table.encoding import encode, in_schema_order
 from drf_flower.table.files import ParsedTable, column_names, read_blocks
-from drf_flower.table.reading import Kind, Reading
+from drf_flower.table.reading import Kind, Reading, fold
 
 _OUTPUT_CELLS = 2**21  # at once, however many classes there are
 _FORMULA, _NUMBER = r"^(\s*[-=+@]|[\t\r])", r"^[-+]?\d*[.,]?\d+([eE][-+]?\d+)?$"
@@ -40,7 +40,8 @@ def write_predictions(
     """
     schema, counts = forest.schema, Counter[str]()
     reading = _as_in_training(schema, given)
-    blocks = read_blocks(path, reading, _kinds(schema, path, reading), copy)
+    kinds = _kinds(schema, path, reading)
+    blocks = read_blocks(path, reading, kinds, copy)
     classes = list(map(as_text, schema.classes))
     as_written = replace(schema.task, classes=tuple(_inert(classes).to_pylist()))
     no_outputs = forest.outputs(np.empty((0, len(schema.columns))))
@@ -51,7 +52,7 @@ def write_predictions(
     step = max(1, _OUTPUT_CELLS // schema.width)
     for at, block in enumerate(_read_ahead(blocks)):
         values, copied = encode(schema, block.X), list(map(_inert, block.copied))
-        counts.update(_unknown(schema, block, np.isnan(values)))
+        counts.update(_unknown(schema, block, values))
         if at == 0:  # not before, so that a file that cannot be read leaves no output
             out.write(",".join(map(_quoted, _inert(header).to_pylist())).encode() + b"\n")
         for rows in (slice(first, first + step) for first in range(0, len(values), step)):
@@ -59,7 +60,11 @@ def write_predictions(
             predicted = [as_written.predictions(outputs), *schema.task.details(outputs).values()]
             table = pa.table([*(column[rows] for column in copied), *predicted], header)
             pyarrow.csv.write_csv(table, out, options)
-    return block.notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+    absent = [
+        column.name for column in schema.columns if column.optional and column.name not in kinds
+    ]
+    notes = [f"Optional column {name!r} is absent: it counts as missing." for name in absent]
+    return block.notes + notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
 
 
 def _inert(texts: Any) -> Any:
@@ -73,12 +78,17 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"' if _NEEDS_QUOTES.search(name) else name
 
 
-def _unknown(schema: Schema, block: ParsedTable, missing: Array) -> dict[str, int]:
+def _unknown(schema: Schema, block: ParsedTable, values: Array) -> dict[str, int]:
+    missing = np.isnan(values)
     counts = {"Rows with no value to predict from": int(missing.all(axis=1).sum())}
+    given = in_schema_order(schema, block.X, "the model")
     for at, column in enumerate(schema.columns):
         if column.kind == "category":
             what = f"Cells of {column.name!r} taken as missing, as the model does not know them"
-            counts[what] = int((missing[:, at] & block.X.iloc[:, at].notna()).sum())
+            counts[what] = int((missing[:, at] & given.iloc[:, at].notna()).sum())
+        elif column.bounds:
+            outside = (values[:, at] < column.bounds[0]) | (values[:, at] > column.bounds[1])
+            counts[f"Values of {column.name!r} outside the model's range"] = int(outside.sum())
     return counts
 
 
@@ -103,7 +113,11 @@ def _kinds(schema: Schema, path: Path, reading: Reading) -> dict[str, Kind]:
                 f"exactly {len(names)}, in the order of training"
             )
         names = in_file
-    return {name: column.kind for name, column in zip(names, schema.columns, strict=True)}
+    absent = {fold(column.name) for column in schema.columns if column.optional}
+    if absent:
+        absent -= set(map(fold, column_names(path, reading)))
+    columns = zip(names, schema.columns, strict=True)
+    return {name: column.kind for name, column in columns if fold(name) not in absent}
 
 
 def _read_ahead(blocks: Iterator[ParsedTable]) -> Iterator[ParsedTable]:

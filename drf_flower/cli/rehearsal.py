@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +11,26 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 
+from drf_flower.checks import require
 from drf_flower.cli.remarks import site_remarks
-from drf_flower.cli.site_files import SiteFiles, check_division, read_sites
+from drf_flower.cli.site_files import SiteFiles, check_division, read_sites, read_study_sites
 from drf_flower.evaluation.split import Split
+from drf_flower.federation.approval import policy_for
 from drf_flower.federation.coordinator import Coordinator
-from drf_flower.federation.policy import EVERY_METHOD, SitePolicy
+from drf_flower.federation.policy import EVERY_METHOD, LEAST_MASKED_SITES, SitePolicy
 from drf_flower.forest.model import Forest
 from drf_flower.local import make_sites, run_locally
-from drf_flower.methods import METHODS
-from drf_flower.options import DIVISION
+from drf_flower.methods import METHODS, check_study, load_study
+from drf_flower.options import DIVISION, READING, take
 from drf_flower.report.figures import Table
 from drf_flower.report.results import Results
 from drf_flower.report.wording import cell, some
 from drf_flower.runner import Trained, run
 from drf_flower.schema import Schema
-from drf_flower.study import Study
+from drf_flower.study import Division, Study
 from drf_flower.table.columns import Label
 from drf_flower.table.labels import positions
-from drf_flower.table.reading import Reading, fold
+from drf_flower.table.reading import Reading, fold, parse_reading
 
 
 def rehearse(files: Sequence[Path], given: Mapping[str, Any], rules: SitePolicy, out: Path) -> str:
@@ -44,9 +46,50 @@ def rehearse(files: Sequence[Path], given: Mapping[str, Any], rules: SitePolicy,
     check_division(len(files), given.keys() & DIVISION.keys(), given.get("partition"))
     study = Study.from_options(options, files)
     site_files = read_sites(study)
-    split = site_files.split
     schema = study.schema and _public_schema(study.schema, given["schema"], site_files)
-    study = dataclasses.replace(study, validation=split.validation, schema=schema)
+    return _train(dataclasses.replace(study, schema=schema), site_files, given, rules, out)
+
+
+def rehearse_study(
+    files: Sequence[Path], path: Path, mappings: Sequence[str], given: Mapping[str, Any], out: Path
+) -> str:
+    """As `rehearse`, for the study at `path`. The options `given` replace its settings.
+
+    Each of the `mappings` is SITE=FILE, for one of the `files`. The results go to `out`.
+    """
+    check_division(len(files), given.keys() & DIVISION.keys(), given.get("partition"))
+    settings = dict(given)
+    reading, division = parse_reading(**take(settings, READING)), take(settings, DIVISION)
+    require("keep_columns" not in given, "--keep-column does not go with --study, which settles it")
+    settings["division"] = Division(**division) if division or len(files) == 1 else None
+    # A rehearsal sets its own test rows aside.
+    settings |= {"files": tuple(files), "evaluate": False, "consortium": None}
+    agreed = load_study(path)
+    check_study(study := agreed.with_settings(settings))
+    site_files = read_study_sites(study, mappings, reading)
+    accepted = agreed.consortium and agreed.consortium.few_or_uneven_sites
+    if not accepted and any(METHODS[name].sums for name in study.methods):
+        site_files.warnings.extend(_size_warnings(site_files.split))
+    site_files.notes.append(f"The study is {path.name}, with the fingerprint {agreed.fingerprint}.")
+    rules = SitePolicy(leaf_floor=study.leaf_floor, secret=b"", folder=None)
+    return _train(study, site_files, given, policy_for(study, rules), out)
+
+
+def _size_warnings(split: Split) -> Iterator[str]:
+    rows = {site: len(y) for site, (_, y) in split.train.items()}
+    remedy = "Real sites refuse that, unless the study has accept_few_or_uneven_sites = true."
+    if len(rows) < LEAST_MASKED_SITES:
+        yield f"With fewer than {LEAST_MASKED_SITES} sites, each learns of the rest. {remedy}"
+    elif 2 * max(rows.values()) > sum(rows.values()):
+        largest = max(rows, key=rows.__getitem__)
+        yield f"Site {largest} holds over half the rows, so the others learn of them. {remedy}"
+
+
+def _train(
+    study: Study, site_files: SiteFiles, given: Mapping[str, Any], rules: SitePolicy, out: Path
+) -> str:
+    split = site_files.split
+    study = dataclasses.replace(study, validation=split.validation)
     study = dataclasses.replace(study, classes=_as_in_files(study.classes, split.classes))
     if max(len(y) for _, y in split.train.values()) < rules.leaf_floor:
         raise ValueError(f"no site has the {rules.leaf_floor} training rows that a leaf needs")
@@ -58,7 +101,7 @@ def rehearse(files: Sequence[Path], given: Mapping[str, Any], rules: SitePolicy,
 
     def carrier(study: Study) -> Trained:
         _announce(site_files)
-        sites = make_sites(split.train, policy, study.n_jobs)
+        sites = make_sites(split.train, policy, study.n_jobs, study.group)
         for site in sites:
             site.reading = site_files.reading
         bar.start()

@@ -6,13 +6,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from drf_flower.checks import refuse_past
+from drf_flower.checks import Faults, refuse_past, require
 from drf_flower.evaluation.split import Pair, Split, pool, sites_by_column
 from drf_flower.report.wording import some
+from drf_flower.site_data import read_for_study
 from drf_flower.study import Study
 from drf_flower.table.columns import Label, as_text, sorted_categories
 from drf_flower.table.encoding import describe_columns
-from drf_flower.table.files import read_table
+from drf_flower.table.files import ParsedTable, read_table
 from drf_flower.table.reading import Reading, fold
 
 MAX_SITES = 1000
@@ -43,12 +44,60 @@ class SiteFiles(msgspec.Struct, frozen=True):
 
 def read_sites(study: Study) -> SiteFiles:
     """Read the `study`'s files, and divide their rows as it says."""
-    division, task = study.division, study.task
     tables = {name: read_table(path, study.reading) for name, path in _named(study.files).items()}
+    return _divided(study, tables)
+
+
+def read_study_sites(study: Study, mappings: Sequence[str], reading: Reading) -> SiteFiles:
+    """As `read_sites`, for a `study` that the files must fit. The error covers all of them.
+
+    Each of the `mappings` is SITE=FILE. `reading` says how the files were saved.
+    """
+    files, tables, faults = _named(study.files), {}, list[str]()
+    mapping_of = _mappings_by_site(mappings, files)
+    site_column = study.division.site_column if study.division else ""
+    for name, path in files.items():
+        try:
+            rows = read_for_study(
+                path, study, mapping_of.get(name), reading, site_column=site_column
+            )
+            tables[name] = ParsedTable(*rows, study.reading)
+        except Faults as error:
+            faults += (
+                line.replace("as --mapping", f"as --mapping {name}=FILE") for line in error.lines
+            )
+    if faults:
+        raise Faults(*faults)
+    # The study has settled what labels mean.
+    return replace(_divided(study, tables), warnings=[])
+
+
+def _mappings_by_site(mappings: Sequence[str], files: Mapping[str, Path]) -> dict[str, Path]:
+    site_of = {str(path): site for site, path in files.items()} | {site: site for site in files}
+    if len(files) == 1:
+        site_of[""] = next(iter(files))
+    paths: dict[str, Path] = {}
+    for mapping in mappings:
+        site, _, path = mapping.rpartition("=")
+        require(site in site_of, f"--mapping takes SITE=FILE, for one of {some(list(files))}")
+        require(site_of[site] not in paths, f"--mapping names {site_of[site]} twice")
+        paths[site_of[site]] = Path(path).expanduser()
+    return paths
+
+
+def _divided(study: Study, tables: Mapping[str, ParsedTable]) -> SiteFiles:
+    division, task = study.division, study.task
     sites: dict[str, Pair] = {name: (table.X, table.y) for name, table in tables.items()}
     _check_kinds(sites)
     if division and division.site_column:
-        sites, division = sites_by_column(*pool(sites.values()), division.site_column), None
+        X, y = pool(sites.values())
+        sites, column, division = (
+            sites_by_column(X, y, division.site_column),
+            division.site_column,
+            None,
+        )
+        if study.schema and fold(column) in map(fold, study.schema.names):  # it stays a feature
+            sites = {site: (X.loc[rows.index], labels) for site, (rows, labels) in sites.items()}
     refuse_past(MAX_SITES, division.sites if division else len(sites), "sites")
     if division:
         split = Split.of_partition(pool(sites.values()), division, task.name, study.seed)

@@ -14,7 +14,7 @@ _TRAINING = (
     *("task", "methods", "random_state", "n_estimators", "n_total_trees", "criterion"),
     *("max_depth", "min_samples_leaf", "voting", "epsilon", "delta", "honest_sites"),
 )
-_RULES = ("group", "positive", "leaf_floor", "keep_columns")
+_RULES = ("group", "declared_classes", "positive", "leaf_floor", "keep_columns")
 
 
 def key(name: Annotated[str, Argument(metavar="NAME", help="The site's name.")]) -> None:

@@ -34,7 +34,8 @@ _ABOUT = {
     "labels": "The class that each label in the sites' files stands for.",
     "name": '"joint" is for sites that trust each other. Only "private", with an epsilon, gives a '
     "guarantee.",
-    "epsilon": "The privacy guarantee: smaller is more private, and less accurate.",
+    "epsilon": "The privacy guarantee: smaller is more private, and less accurate. It does not "
+    "cover this file, so ranges and categories should be public knowledge.",
     "honest_sites": "How many sites are trusted to add their share of the noise.",
     "address": "Where sites dial. The port can be edited; the certificate is for this host alone.",
 }
@@ -56,9 +57,8 @@ def study_text(study: Study, remarks: Mapping[str, str], left_out: Sequence[str]
         "missing": terms.get("missing"),
         "validation": terms.get("validation", "none"),
         "leaf_floor": study.leaf_floor,
+        "accept_few_or_uneven_sites": terms.get("accept_few_or_uneven_sites", False),
     }
-    if study.consortium:
-        rules["accept_few_or_uneven_sites"] = study.consortium.few_or_uneven_sites
     target = {"column": "", "task": study.task.name} | terms["target"]
     method = {"name": "", "seed": study.seed, "trees": None} | terms["method"]
     if study.privacy:
@@ -72,7 +72,7 @@ def study_text(study: Study, remarks: Mapping[str, str], left_out: Sequence[str]
         lines += ["", "[[columns]]", *_comment(remarks.get(column["name"], "")), *_plain(shown)]
     if left_out:
         lines += ["", *(f"# {remark}" for remark in left_out)]
-    if consortium := study.consortium:
+    if (consortium := study.consortium) and consortium.sites:
         lines += ["", "# Each site's name and public key. Every one must take part.", "[sites]"]
         lines += _plain(consortium.sites)
         if consortium.address:

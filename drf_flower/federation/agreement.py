@@ -76,7 +76,7 @@ def agree(
     reference = _reference(descriptions)
     names = public.names if public else _names(reference)
     named = public.named if public else reference.named
-    optional = set() if public else set(reference.withheld)
+    optional = {c.name for c in public.columns if c.optional} if public else set(reference.withheld)
     misfits, offers, notes = {}, {}, list[str]()
     for site, description in descriptions.items():
         try:

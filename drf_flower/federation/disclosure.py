@@ -35,11 +35,13 @@ def _day(days: float) -> str:
 
 
 def _describe_column(column: Column) -> str:
+    optional = " (optional)" * column.optional
     if column.kind == "category":
-        return f"{column.name}: one of {', '.join(column.categories)}"
+        return f"{column.name}{optional}: one of {', '.join(column.categories)}"
     spell = _day if column.kind == "date" else "{:,.10g}".format
     span = " from {} to {}".format(*map(spell, column.bounds)) if column.bounds else ""
-    return f"{column.name}: a {column.kind}{span}"
+    kind = "code" if column.coded else column.kind
+    return f"{column.name}{optional}: a {kind}{span} {column.unit}".rstrip()
 
 
 def _columns(study: Study) -> Iterator[str]:

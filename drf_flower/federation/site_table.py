@@ -119,7 +119,7 @@ class SiteTable:
         by_name = schema.named and self._features.named
         places = match_names(schema.names, names) if by_name else range(len(names))
         for column, agreed, at in zip(schema.columns, values.T, places, strict=True):
-            if column.kind == "category" and names[at or 0] not in self.withheld:
+            if column.kind == "category" and at is not None and names[at] not in self.withheld:
                 lost = np.count_nonzero(np.isnan(agreed) & ~np.isnan(self._values[:, at]))
                 if lost:
                     message = "Site %s: %d rows count as missing in %r, whose value no site names."

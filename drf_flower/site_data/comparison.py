@@ -5,6 +5,7 @@ Values are a Series of the cells that are not missing, indexed by each row's per
 
 import difflib
 from collections.abc import Sequence
+from itertools import filterfalse, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +27,9 @@ _FACTORS = (38.67, 18.02, 88.57, 88.42, 2.54, 2.205, 7.501, 12, 365.25, 10, 100,
 
 
 class Mismatch(NamedTuple):
-    """What is wrong, and the `mends`: lines for the mapping file, one of which would do."""
+    """The `fault` of a `column`, and its `mends`: lines for the mapping, of which one would do."""
 
+    column: str
     fault: str
     mends: Sequence[str] = ()
 
@@ -66,7 +68,7 @@ def recoding(
 ) -> list[str]:
     """Lines for a `mapping` that turn the texts `held` in column `name` into `known` values."""
     texts = list(map(as_text, known))
-    unknown = [text for text in held if text not in set(texts)][:_MOST_SHOWN]
+    unknown = list(islice(filterfalse(set(texts).__contains__, held), _MOST_SHOWN))
     guesses = {text: _nearest(text, texts) for text in unknown}
     if len(held) == len(known) <= _MOST_SHOWN and all(map(str.isdecimal, [*held, *texts])):
         shifted = dict(zip(sorted_categories(held), sorted(known, key=int), strict=True))
@@ -76,6 +78,12 @@ def recoding(
             swap = mapping.line("recode", name, {unknown[0]: absent})
             lines.append(f"{swap}  # if the other codes mean the same as in the study")
         return lines
+    if not known:  # a column of numbers
+        return [
+            mapping.line("missing", name, unknown) + '  # if that means "not known"',
+            mapping.line("recode", name, dict.fromkeys(unknown, "?"))
+            + "  # put a number for each ?",
+        ]
     recoded = {text: "?" if at is None else known[at] for text, at in guesses.items()}
     if None not in guesses.values():
         return [mapping.line("recode", name, recoded)]
@@ -113,13 +121,13 @@ def out_of_range(column: Column, values: pd.Series, mapping: SiteMapping) -> Mis
         f"{range_text(column)}."
     )
     if column.kind == "date":
-        return Mismatch(f"{fault} Check the dates, or have the study's range widened.")
+        return Mismatch(name, f"{fault} Check the dates, or have the study's range widened.")
     fault += f" Their median is {outside.median():.4g}."
     if (outside == outside.median()).mean() > 0.9:
         line = mapping.line(
             "missing", name, [plain(float(outside.median()) / mapping.scale.get(name, 1))]
         )
-        return Mismatch(fault, [f'{line}  # if that means "not known"'])
+        return Mismatch(name, fault, [f'{line}  # if that means "not known"'])
     unscaled = values / mapping.scale.get(name, 1)
     factors = [1, *_FACTORS, *(float(f"{1 / factor:.4g}") for factor in _FACTORS)]
     fitting = [f for f in factors if (unscaled * f).between(low, high).mean() > 0.9]
@@ -128,8 +136,8 @@ def out_of_range(column: Column, values: pd.Series, mapping: SiteMapping) -> Mis
     fitting.sort(key=lambda factor: abs(unscaled.median() * factor - usual))
     if not fitting:
         return Mismatch(
-            fault, [mapping.line("scale", name, 1) + "  # put the factor between the units"]
+            name, fault, [mapping.line("scale", name, 1) + "  # put the factor between the units"]
         )
     line = mapping.line("scale", name, plain(fitting[0]))
     others = f"; {listed(fitting[1:4])} would fit too" * (len(fitting) > 1)
-    return Mismatch(fault, [f"{line}  # a guess, so check the units{others}"])
+    return Mismatch(name, fault, [f"{line}  # a guess, so check the units{others}"])

@@ -15,12 +15,12 @@ from drf_flower.site_data.mapping import SiteMapping
 from drf_flower.study import Study
 from drf_flower.study_file import EPOCH
 from drf_flower.table.columns import Column, as_text
-from drf_flower.table.encoding import as_table, match_names, names_of
+from drf_flower.table.encoding import match_names
 from drf_flower.table.labels import positions
 from drf_flower.table.reading import fold
 
 # A key of the targets' `attrs`. Mapping labels twice could swap classes, so it says they are done.
-_LABELLED_FOR = "drf_flower.labels"
+LABELLED_FOR = "drf_flower.labels"
 _MOST_LABELS_LOST = 0.05  # of a site's rows, even if they are fewer people than the floor
 
 
@@ -38,30 +38,6 @@ def columns_read(study: Study) -> list[Column]:
     return [*group, *study.schema.columns, target]
 
 
-def conform(X: Any, y: Any, study: Study, site: str = "the table") -> tuple[Any, Any, list[str]]:
-    """The rows `X` and targets `y` as `study` has them, and notes on what was left out.
-
-    Raises one ValueError that lists every mismatch, and calls the table `site`.
-    """
-    *wanted, target = columns_read(study)
-    assert study.schema
-    require(y is not None and len(y) == len(X), f"X has {len(X):,} rows, and y must have as many")
-    if not len(X) or not study.schema.named:
-        return X, y, []
-    table = as_table(X)
-    if (names := names_of(table)) is None:
-        names = [column.name for column in wanted]
-        fault = f"{site} has no column names, so it needs the study's {len(names)}, in their order"
-        require(table.shape[1] == len(names), fault)
-        table = pd.DataFrame(table)
-    check = TableCheck(study, SiteMapping(), in_file=False)
-    places = check.find(wanted, names)
-    cells = {name: table.iloc[:, at].reset_index(drop=True) for name, at in places.items()}
-    labels = y if isinstance(y, pd.Series) else pd.Series(np.asarray(y, object).ravel())
-    cells[target.name] = labels.reset_index(drop=True).infer_objects()
-    return check.finish(cells, site)
-
-
 class TableCheck:
     """Gathers the `mismatches` and `notes` of one table against `study`, under a site's `mapping`.
 
@@ -69,6 +45,7 @@ class TableCheck:
     """
 
     def __init__(self, study: Study, mapping: SiteMapping, in_file: bool = True) -> None:
+        self.columns = columns_read(study)
         self._study, self._mapping, self._in_file = study, mapping, in_file
         self._people: Any = None
         self.mismatches: list[Mismatch] = []
@@ -107,12 +84,12 @@ class TableCheck:
             mends.append(self._mapping.line("constant", name, "?") + "  # if it is fixed")
         renamed = f", which the mapping renames to {name!r}" if source else ""
         self.mismatches.append(
-            Mismatch(f"There is no column {source or name!r}{renamed}.{hint}", mends)
+            Mismatch(name, f"There is no column {source or name!r}{renamed}.{hint}", mends)
         )
 
     def finish(self, cells: dict[str, pd.Series], site: str) -> tuple[Any, Any, list[str]]:
         """X, y and the notes, from the `cells` of each column of the table called `site`."""
-        study, (*wanted, target) = self._study, columns_read(self._study)
+        study, (*wanted, target) = self._study, self.columns
         n_rows = max(map(len, cells.values()), default=0)
         cells = cells | {n: pd.Series([v] * n_rows) for n, v in self._mapping.constant.items()}
         self._people, X = np.arange(n_rows), {}
@@ -132,18 +109,19 @@ class TableCheck:
             self.notes.append(f"Rows left out for having no label: {n_unlabelled:,}.")
         require(len(y), f"{site} has no rows with a label")
         y = y.reset_index(drop=True).infer_objects()
-        y.attrs[_LABELLED_FOR] = study.reading.labels
+        y.attrs[LABELLED_FOR] = study.reading.labels
         return pd.DataFrame(X)[labelled].reset_index(drop=True), y, self.notes
 
     def _report(self, site: str) -> Iterable[str]:
         yield f"{site} does not fit the study:"
-        for fault, mends in self.mismatches:
+        for _, fault, mends in self.mismatches:
             yield f"- {fault}"
             for at, mend in enumerate(mends if self._in_file else ()):
                 yield from ["  or"] * bool(at)
                 yield f"    {mend}"
-        if self._in_file and any(mends for _, mends in self.mismatches):
+        if self._in_file and any(mismatch.mends for mismatch in self.mismatches):
             yield "Put the indented lines that are true in a file, and pass it as --mapping."
+        yield "If it is the study that is wrong, ask whoever drafted it to edit it."
 
     def _mapped(self, name: str, cells: pd.Series, with_study_markers: bool = True) -> pd.Series:
         """`cells` without the markers of missing values, and recoded."""
@@ -159,13 +137,15 @@ class TableCheck:
         cells = self._mapped(name, cells)
         if n_blank := cells.isna().sum():
             fault = f"Column {name!r} names no person in {n_blank:,} rows. Fill them in."
-            self.mismatches.append(Mismatch(fault))
+            self.mismatches.append(Mismatch(name, fault))
         else:
             self._people = cells.factorize()[0]
         return cells
 
     def _feature(self, column: Column, cells: pd.Series) -> pd.Series:
         cells = self._mapped(column.name, cells)
+        if column.kind == "category" and not column.categories:
+            return cells
         if column.kind == "category":
             texts = _replaced(
                 cells, dict(zip(column.categories, column.categories, strict=True)), True
@@ -199,7 +179,9 @@ class TableCheck:
         elif len(texts):
             held = texts.value_counts().index.tolist()
             fault = f"Column {name!r} should hold numbers, but has {listed(held)}."
-            self.mismatches.append(Mismatch(fault, comparison.recoding(name, held, (), mapping)))
+            self.mismatches.append(
+                Mismatch(name, fault, comparison.recoding(name, held, (), mapping))
+            )
         if name in mapping.scale:
             numbers *= mapping.scale[name]
         return numbers
@@ -211,7 +193,9 @@ class TableCheck:
         if len(texts := cells[cells.notna() & dates.isna()].map(as_text).unique().tolist()):
             fault = f"Column {column.name!r} should hold dates, but has {listed(texts)}."
             self.mismatches.append(
-                Mismatch(fault, [self._mapping.line("missing", column.name, texts[:12])])
+                Mismatch(
+                    column.name, fault, [self._mapping.line("missing", column.name, texts[:12])]
+                )
             )
         self._compare_range(column, (dates - pd.Timestamp(EPOCH)) // pd.Timedelta(days=1))
         return dates
@@ -247,13 +231,13 @@ class TableCheck:
         fault = f"Column {name!r} has {shown} in {unknown.sum():,} rows, "
         fault += f"but the study has only {listed(allowed)}."
         self.mismatches.append(
-            Mismatch(fault, comparison.recoding(name, held, allowed, self._mapping))
+            Mismatch(name, fault, comparison.recoding(name, held, allowed, self._mapping))
         )
 
     def _target(self, target: Column, cells: pd.Series) -> pd.Series:
         assert self._study.schema
         name, classes, labels = target.name, self._study.schema.classes, self._study.reading.labels
-        done = cells.attrs.get(_LABELLED_FOR) == labels
+        done = cells.attrs.get(LABELLED_FOR) == labels
         cells = self._mapped(name, cells, with_study_markers=not done)
         if target.kind == "number":
             self._compare_range(target, numbers := self._numbers(target, cells))
@@ -276,7 +260,7 @@ class TableCheck:
             else:
                 held = list(map(_key, distinct.tolist()))
                 self.mismatches.append(
-                    Mismatch(fault, comparison.recoding(name, held, classes, self._mapping))
+                    Mismatch(name, fault, comparison.recoding(name, held, classes, self._mapping))
                 )
         return y
 
@@ -291,7 +275,9 @@ class TableCheck:
                 f"The target {name!r} seems to hold the study's classes already, but the study "
                 f"takes {listed(sorted(moved))} for a label of another class."
             )
-            self.mismatches.append(Mismatch(fault, [self._mapping.line("recode", name, back)]))
+            self.mismatches.append(
+                Mismatch(name, fault, [self._mapping.line("recode", name, back)])
+            )
 
 
 def _key(value: Any) -> str:
@@ -305,6 +291,9 @@ def _key(value: Any) -> str:
 def _replaced(cells: pd.Series, changes: dict[str, Any], as_texts: bool = False) -> pd.Series:
     """`cells` with all `changes` made at once. With `as_texts`, the other cells become text."""
     by_key = {_key(old): new for old, new in changes.items()}
+    if cells.dtype.kind == "f" and not as_texts and all(new is None for new in by_key.values()):
+        # Numbers may all differ, and the way below takes a Python call for each.
+        return cells.mask(cells.isin(pd.to_numeric(pd.Series(list(by_key)), errors="coerce")))
     codes, distinct = cells.factorize()
     values = [by_key.get(_key(v), _key(v) if as_texts else v) for v in distinct.tolist()]
     return pd.Series(np.array([*values, None], object)[codes], dtype=object).infer_objects()

@@ -10,7 +10,7 @@ from drf_flower.site_data.comparison import Mismatch
 from drf_flower.site_data.conforming import TableCheck, columns_read
 from drf_flower.site_data.mapping import FILE_OPTIONS, SiteMapping
 from drf_flower.study import Study
-from drf_flower.table.columns import as_text
+from drf_flower.table.columns import Column, as_text
 from drf_flower.table.files import column_names, read_blocks
 from drf_flower.table.reading import Kind, Reading, fold, parse_reading
 
@@ -21,7 +21,12 @@ _MOST_UNREADABLE = 20  # columns that are named at once: each costs a few passes
 
 
 def read_for_study(
-    path: FilePath, study: Study, mapping_path: FilePath | None = None, reading: Reading = _DEFAULTS
+    path: FilePath,
+    study: Study,
+    mapping_path: FilePath | None = None,
+    reading: Reading = _DEFAULTS,
+    *,
+    site_column: str = "",
 ) -> tuple[pd.DataFrame, pd.Series, list[str]]:
     """A site's rows under a study's names, their targets, and notes for the site's operator.
 
@@ -34,11 +39,14 @@ def read_for_study(
         mapping_path: The site's mapping file.
         reading: How the file was saved, which overrides the mapping. Options that say what cells
             mean belong in the study or the mapping, and are refused.
+        site_column: A column to pass on beside the study's, by which a rehearsal makes sites.
     """
-    wanted = columns_read(study)
-    mapping = SiteMapping.load(mapping_path, wanted) if mapping_path else SiteMapping()
+    mapping = SiteMapping.load(mapping_path, columns_read(study)) if mapping_path else SiteMapping()
     saved_as = _saved_as(mapping, reading, study)
     names, check = column_names(path, saved_as), TableCheck(study, mapping)
+    wanted = check.columns
+    if site_column and fold(site_column) not in (fold(column.name) for column in wanted):
+        wanted.insert(0, Column(site_column, "category"))
     sources = {name: names[at] for name, at in check.find(wanted, names).items()}
     kinds: dict[str, Kind] = {}
     for column in wanted:
@@ -110,13 +118,15 @@ def _read_what_reads(
                 _numbers_and_text(path, reading, part[0]) if kinds[part[0]] == "number" else None
             )
             if mixed is None:
-                check.mismatches.append(Mismatch(str(error).removeprefix(f"{os.fspath(path)}: ")))
+                check.mismatches.append(
+                    Mismatch(part[0], str(error).removeprefix(f"{os.fspath(path)}: "))
+                )
             else:
                 cells[part[0]] = mixed
     if not n_unreadable:
         raise failure
     if parts:
-        check.mismatches.append(Mismatch("More columns may differ: the rest were not read."))
+        check.mismatches.append(Mismatch("", "More columns may differ: the rest were not read."))
     return dict(cells)
 
 

@@ -124,7 +124,8 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]
 def in_schema_order(schema: Features, table: Any, owner: str) -> Any:
     """The columns of `table` that `schema` has, in its order: by name if both have names.
 
-    A missing column is a ValueError. Its message may name `owner` as the one who expects it.
+    An absent column is all missing if it is optional, and otherwise a ValueError, whose message
+    may name `owner` as the one who expects it.
     """
     names = names_of(table) if schema.named else None
     if names is None:
@@ -137,8 +138,13 @@ def in_schema_order(schema: Features, table: Any, owner: str) -> Any:
     if names == schema.names:
         return table
     places = match_names(schema.names, names)
+    for column, at in zip(schema.columns, places, strict=True):
+        if at is None and not column.optional:
+            raise ValueError(f"column {column.name!r} is missing")
     if None in places:
-        raise ValueError(f"column {schema.names[places.index(None)]!r} is missing")
+        by_place = table.set_axis(range(len(names)), axis=1)
+        filled = by_place.reindex(columns=[-1 if at is None else at for at in places])
+        return filled.set_axis(schema.names, axis=1)
     return table.iloc[:, places]
 
 
