@@ -35,6 +35,11 @@ def main():
     if importlib.util.find_spec("diffprivlib"):
         audit = partial(auditing.audit_local_forest, trials // 8, "diffprivlib")
         report("diffprivlib's forest", audit(epsilon=1), audit(epsilon=5))
+    print("\n| Attack on 25 honest sites' sum of | As shipped | The noise of 24 known |")
+    print("| --- | --- | --- |")
+    for name, queries in auditing.single_queries().items():
+        sums = (auditing.shared_noise(25, known) for known in (0, 24))
+        report(name, *(auditing.audit_queries(queries, 2 * trials, answer) for answer in sums))
     if not all(rows):
         raise SystemExit(
             "A bound passed the claim, or there were too few trials to show weak noise."

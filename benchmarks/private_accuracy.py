@@ -1,7 +1,8 @@
-"""Test accuracy under differential privacy: 5 uniform sites, δ = 1e-6, default settings."""
+"""Test accuracy under differential privacy: uniform sites, δ = 1e-6, default settings."""
 
 import argparse
 import importlib.util
+from functools import partial
 
 import numpy as np
 
@@ -17,8 +18,10 @@ from drf_flower.privacy.budget import Privacy
 from drf_flower.study import Study
 
 
-def private(tables, epsilon, schema, n_jobs):
-    return federate(tables, "private", epsilon=epsilon, schema=schema, n_jobs=n_jobs)
+def private(tables, epsilon, schema, n_jobs, honest_sites=1):
+    return federate(
+        tables, "private", epsilon=epsilon, schema=schema, honest_sites=honest_sites, n_jobs=n_jobs
+    )
 
 
 def merged(tables, epsilon, schema, n_jobs):
@@ -36,12 +39,12 @@ def diffprivlib(tables, epsilon, schema, n_jobs):
     return as_estimator(run_locally(sites, plan).forests["all"], n_jobs)
 
 
-def accuracy(train, X, y, epsilon, run, n_jobs):
+def accuracy(train, X, y, epsilon, run, args):
     X_train, y_train, X_test, y_test = split(X, y, run)
-    parts = uniform(len(y_train), 5, random_state=run)
+    parts = uniform(len(y_train), args.sites, random_state=run)
     tables = [(take(X_train, rows), y_train[rows]) for rows in parts]
     # The whole table stands in for public knowledge of its bounds.
-    return train(tables, epsilon, Schema.infer(X, y), n_jobs).score(X_test, y_test)
+    return train(tables, epsilon, Schema.infer(X, y), args.jobs).score(X_test, y_test)
 
 
 def main():
@@ -54,7 +57,10 @@ def main():
     parser.add_argument("--method", nargs="+", choices=methods, default=list(methods))
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=-1)
+    parser.add_argument("--sites", type=int, default=5)
+    parser.add_argument("--honest-sites", type=int, default=1, help="for `private`")
     args = parser.parse_args()
+    methods["private"] = partial(private, honest_sites=args.honest_sites)
     print("| Data | Method |", *(f"ε = {epsilon:g} |" for epsilon in args.epsilon))
     print("| --- " * (2 + len(args.epsilon)) + "|")
     for name in args.data:
@@ -63,7 +69,7 @@ def main():
             print(f"| {name} | {method} |", end="")
             for epsilon in args.epsilon:
                 runs = range(args.runs)
-                scores = [accuracy(methods[method], X, y, epsilon, run, args.jobs) for run in runs]
+                scores = [accuracy(methods[method], X, y, epsilon, run, args) for run in runs]
                 print(f" {np.mean(scores):.3f} ± {np.std(scores):.3f} |", end="", flush=True)
             print()
 

@@ -22,7 +22,6 @@ from drf_flower.methods import METHODS, check_study
 from drf_flower.packet import Packet, unpack
 from drf_flower.privacy.budget import DEFAULT_DELTA, Privacy
 from drf_flower.privacy.diffprivlib_forest import require_diffprivlib
-from drf_flower.privacy.sketch import check_schema
 from drf_flower.schema import Schema
 from drf_flower.study import Study
 from drf_flower.table.reading import Reading
@@ -181,19 +180,21 @@ class ForestClient(NumPyClient):
 
 
 class DPForestClient(ForestClient):
-    """A site that spends at most `epsilon` and `delta` on a run, and sends nothing else.
+    """A site that spends at most `epsilon` and `delta` over all runs, and sends nothing else.
 
-    For the merge policies it grows a private forest on its own rows.
+    For the merge policies it grows a private forest on its own rows. The ledger in the policy's
+    folder keeps count, until the operator calls `SitePolicy.renew_budget`.
 
     Args:
         X: The site's rows, as an array or a DataFrame.
         y: Their labels.
-        epsilon: With `delta`, the guarantee of differential privacy in each run.
+        epsilon: With `delta`, the guarantee of differential privacy over all runs together.
         schema: The public schema. The default is the policy's.
         delta: See `epsilon`.
         engine: What grows the private forest: "drf-flower" or "diffprivlib".
         name: The site's name, with the default of ForestClient.
-        policy: What may leave. One with a budget also limits the sum over runs.
+        policy: What may leave. If it has a budget too, the stricter holds.
+        group: The column of X that names each row's person. The guarantee then covers people.
         out: A file in which to keep the final model.
         n_jobs: Threads.
     """
@@ -209,17 +210,20 @@ class DPForestClient(ForestClient):
         engine: Engine = "drf-flower",
         name: str | int | None = None,
         policy: SitePolicy | None = None,
+        group: str | None = None,
         out: str | os.PathLike[str] | None = None,
         n_jobs: int | None = -1,
     ) -> None:
         policy = policy or SitePolicy.guarded()
-        policy = dataclasses.replace(policy, schema=schema or policy.schema)
-        if policy.schema is None:
+        if (schema := schema or policy.schema) is None:
             raise ValueError("a private forest needs a public schema: pass schema=")
-        check_schema(policy.schema)
+        privacy = Privacy.of(epsilon, delta)
+        if policy.budget:
+            privacy = Privacy.strictest([privacy, Privacy.of(*policy.budget)])
+        policy = dataclasses.replace(policy, schema=schema, budget=(privacy.epsilon, privacy.delta))
         if engine not in get_args(Engine):
             raise ValueError(f"engine must be one of {get_args(Engine)}, not {engine!r}")
         if engine == "diffprivlib":
             require_diffprivlib()
-        super().__init__(X, y, name=name, policy=policy, out=out, n_jobs=n_jobs)
-        self._own_privacy = OwnPrivacy(Privacy.of(epsilon, delta), engine)
+        super().__init__(X, y, name=name, policy=policy, group=group, out=out, n_jobs=n_jobs)
+        self._own_privacy = OwnPrivacy(privacy, engine)

@@ -16,6 +16,7 @@ from drf_flower.checks import refuse_past
 from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import starts_of, stretches
+from drf_flower.privacy.budget import guarantee_in_words
 from drf_flower.schema import Schema
 
 # The newer TreeEnsemble operator gives a leaf one class only, so the older one is used.
@@ -70,7 +71,7 @@ class _Graph:
 
 
 def to_onnx(forest: Forest) -> onnx.ModelProto:
-    """`forest` as an ONNX model, with its column names and classes as metadata."""
+    """`forest` as an ONNX model, with its column names, classes and any ε as metadata."""
     graph, schema = _Graph(), forest.schema
     values = _without_markers(graph, _inputs(graph, schema), schema)
     totals = graph.add("Cast", _totals(graph, values, forest), to=TensorProto.DOUBLE)
@@ -89,7 +90,11 @@ def to_onnx(forest: Forest) -> onnx.ModelProto:
         ir_version=_IR_VERSION,
         producer_name="drf-flower",
     )
-    described = {"columns": schema.names, "classes": schema.classes}
+    described: dict[str, Any] = {"columns": schema.names, "classes": schema.classes}
+    if (record := forest.federation) and record.epsilon is not None:
+        terms = record.epsilon, record.delta or 0.0, record.honest_sites
+        described |= zip(("epsilon", "delta", "honest_sites"), terms, strict=True)
+        described["guarantee"] = guarantee_in_words(*terms)
     helper.set_model_props(
         model, {k: msgspec.json.encode(v).decode() for k, v in described.items()}
     )

@@ -142,6 +142,7 @@ def federate(
     schema: Schema | None = None,
     epsilon: float | None = None,
     delta: float | None = None,
+    honest_sites: int = 1,
     secure_sums: bool = False,
     min_sites: int = 1,
     n_jobs: int | None = -1,
@@ -178,6 +179,8 @@ def federate(
         schema: A public Schema, used in place of what the sites describe.
         epsilon: With `delta`, train with this guarantee of differential privacy.
         delta: 1e-6 by default.
+        honest_sites: For `private`, how many sites are trusted to add their share of the noise.
+            More give a better model, whose guarantee rests on that trust.
         secure_sums: Mask sums even where no site's policy requires it.
         min_sites: Fail if fewer sites remain.
         n_jobs: Threads.

@@ -20,7 +20,7 @@ from drf_flower.forest.model import parse_voting
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import GUARDED_FLOOR, MAX_ROWS, MAX_TREES
 from drf_flower.options import DIVISION, READING, take
-from drf_flower.privacy.budget import Privacy
+from drf_flower.privacy.budget import Privacy, guarantee_in_words
 from drf_flower.privacy.sketch import check_schema
 from drf_flower.schema import Schema
 from drf_flower.table.columns import Label, as_text
@@ -295,6 +295,25 @@ class Study:
             raise ValueError("differential privacy is for classification only")
         if self.privacy and self.schema:
             check_schema(self.schema)
+        check_count("honest_sites", self.honest_sites, 1)
+        if self.consortium:
+            self.check_honest_sites(len(self.consortium.sites))
+
+    def check_honest_sites(self, n_sites: int) -> None:
+        """Raise ValueError if the study trusts more sites than the `n_sites` that take part."""
+        if self.honest_sites > max(1, n_sites):
+            raise ValueError(
+                f"honest_sites must be from 1 to the number of sites, {n_sites}, "
+                f"not {self.honest_sites}"
+            )
+
+    @property
+    def guarantee(self) -> str | None:
+        """Its differential privacy and what that assumes, as a plain sentence."""
+        if not self.privacy:
+            return None
+        epsilon, delta = self.privacy.epsilon, self.privacy.delta
+        return guarantee_in_words(epsilon, delta, self.honest_sites, by_person=bool(self.group))
 
     def terms(self) -> dict[str, Any]:
         """All that sites agree to, under the study file's keys. Defaults are left out."""

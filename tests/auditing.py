@@ -9,6 +9,7 @@ from scipy.stats import beta
 from wire import reply
 
 from drf_flower import Schema, SitePolicy
+from drf_flower.federation.protocol import Describe
 from drf_flower.federation.site import RunState, Site
 from drf_flower.federation.spending import OwnPrivacy
 from drf_flower.forest.model import Forest
@@ -16,18 +17,18 @@ from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.methods import METHODS
 from drf_flower.methods.merge.messages import Grow
-from drf_flower.methods.private import Release
+from drf_flower.methods.private import Release, ReleaseShare
 from drf_flower.privacy import noise
 from drf_flower.privacy.boosting import boost
 from drf_flower.privacy.budget import Privacy
-from drf_flower.privacy.releases import PublicRows, Query, exact_sums, release
+from drf_flower.privacy.releases import MAX_TREES, PublicRows, Query, exact_sums, release
 from drf_flower.privacy.sketch import ladders, one_leaf
 from drf_flower.table.columns import Column
 
 CLAIM = Privacy(1.0, 1e-6)
 SCHEMA = Schema((Column("x0", bounds=(0.0, 1.0)),), (0, 1), named=False)
-WITH = PublicRows(SCHEMA, np.array([[0.0], [1.0]]), np.array([0, 1]))
-WITHOUT = PublicRows(SCHEMA, WITH.values[:1], WITH.labels[:1])
+WITH = PublicRows.of(SCHEMA, np.array([[0.0], [1.0]]), np.array([0, 1]))
+WITHOUT = PublicRows.of(SCHEMA, WITH.values[:1], WITH.labels[:1])
 RISK = 1e-5  # of each confidence bound
 
 
@@ -58,8 +59,8 @@ def noise_cut_to(share):
         yield
 
 
-def _site(sample, **options):
-    return Site("a", sample.values, sample.labels, SitePolicy.open(), METHODS, **options)
+def _site(sample, name="a", **options):
+    return Site(name, sample.values, sample.labels, SitePolicy.open(), METHODS, **options)
 
 
 def single_queries():
@@ -83,17 +84,46 @@ def whole_run():
         return asked
 
 
-def audit_queries(queries, trials):
+def _one_site(sample, query):
+    return reply(_site(sample), Release(query), SCHEMA).values
+
+
+def shared_noise(honest_sites, known=0):
+    """The secure sum of that many sites, less the noise of `known` of them. One site has rows."""
+    empty = PublicRows.of(SCHEMA, WITH.values[:0], WITH.labels[:0])
+    terms = {"schema": SCHEMA, "privacy": CLAIM, "honest_sites": honest_sites}
+
+    def answer(sample, query):
+        samples = [sample] + [empty] * (honest_sites - 1)
+        sites = [_site(rows, str(at), in_process=True) for at, rows in enumerate(samples)]
+        describe = Describe("classification", ("private",))
+        peers = {site.name: reply(site, describe, **terms).sum_key for site in sites}
+        shares, draw = [], noise.gaussian_share
+
+        def watched(*given):
+            shares.append(draw(*given))
+            return shares[-1].copy()
+
+        with mock.patch.object(noise, "gaussian_share", watched):
+            sent = [reply(s, ReleaseShare(query), round=2, peers=peers, **terms) for s in sites]
+        total = sum(part.vectors[0] for part in sent).view(np.int64)
+        total = total - sum(share.ravel() for share in shares[honest_sites - known :])
+        return total / noise.share_factor(query.sensitivity, query.rho, honest_sites)
+
+    return answer
+
+
+def audit_queries(queries, trials, answer=_one_site):
     """The likelihood-ratio attack. Copies of the trees, each with its own ρ, are the trials."""
     scores = np.zeros((2, trials))
     for query in queries:
-        exact, sensitivity = exact_sums(WITHOUT, query)
-        weights = (exact_sums(WITH, query)[0] - exact).ravel() * query.rho / sensitivity**2
-        copies = replace(query, trees=Trees.join([query.trees] * trials), rho=query.rho * trials)
-        for own, sample in zip(scores, (WITHOUT, WITH), strict=True):
-            own += (
-                reply(_site(sample), Release(copies), SCHEMA).values.reshape(trials, -1) @ weights
-            )
+        gap = (exact_sums(WITH, query) - exact_sums(WITHOUT, query)).ravel()
+        weights, step = gap * query.rho / query.sensitivity**2, MAX_TREES // len(query.trees)
+        for first in range(0, trials, step):
+            n = min(step, trials - first)
+            copies = replace(query, trees=Trees.join([query.trees] * n), rho=query.rho * n)
+            for row, sample in zip(scores, (WITHOUT, WITH), strict=True):
+                row[first : first + n] += answer(sample, copies).reshape(n, -1) @ weights
     return lower_bound(*scores)
 
 

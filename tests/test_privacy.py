@@ -12,6 +12,7 @@ from auditing import (
     audit_local_forest,
     audit_queries,
     noise_cut_to,
+    shared_noise,
     single_queries,
 )
 from hypothesis import given
@@ -123,7 +124,7 @@ def test_every_draw_is_charged_and_the_budget_then_refuses(trained):
         ("private", {"epsilon": "1"}, "must be numbers"),
         ("private", {"epsilon": 1, "delta": 0}, "delta must be"),
         ("private", {"epsilon": 1, "schema": Schema((Column("age"),), (0, 1))}, "bounds of"),
-        ("private", {"epsilon": 1, "schema": replace(PUBLIC, classes=(0,))}, "two classes"),
+        ("private", {"epsilon": 1, "schema": replace(PUBLIC, classes=(0,))}, "two (or more )?classes"),
     ],
 )
 def test_a_run_that_cannot_be_private_refuses(method, settings, cause):
@@ -149,7 +150,7 @@ def test_accounting_is_no_worse_than_the_textbook_bound(epsilon, delta):
     ],
 )
 def test_merges_take_epsilon(method, settings, tmp_path):
-    policy = SitePolicy(folder=tmp_path)
+    policy = budgeted(tmp_path, 2)
     model = federate(TABLES, method, epsilon=2, schema=PUBLIC, policy=policy, **settings)
     assert model.score(*TEST) > 0.8 and model.federation_.epsilon == 2
     assert spent(tmp_path).rho == pytest.approx(Privacy(2).rho)
@@ -190,13 +191,13 @@ def test_one_row_moves_no_sum_past_its_sensitivity(n_classes, sizes, kind, sprea
     trees = Trees.join([ladders([rng.random(size)]) for size in sizes])
     query = Query(trees, 1.0, by_class=kind != "rows")
     if kind == "residuals":
-        scores = SparseRows.of(spread * rng.uniform(-1, 1, query.shape(schema)))
+        scores = SparseRows.of(spread * rng.uniform(-1, 1, (sum(trees.leaf_counts), n_classes)))
         query = replace(query, model=trees.with_leaves(scores), bias=(0.0,) * n_classes)
     query.check(schema)
     values, labels = np.r_[extra, rng.random(20)][:, None], rng.integers(n_classes, size=21)
-    more, sensitivity = exact_sums(PublicRows(schema, values, labels), query)
-    fewer, same = exact_sums(PublicRows(schema, values[1:], labels[1:]), query)
-    assert same == sensitivity >= np.linalg.norm(more - fewer)
+    more = exact_sums(PublicRows.of(schema, values, labels), query)
+    fewer = exact_sums(PublicRows.of(schema, values[1:], labels[1:]), query)
+    assert query.sensitivity >= np.linalg.norm(more - fewer)
 
 
 def test_a_malformed_query_is_refused_at_no_cost(tmp_path):
@@ -240,13 +241,13 @@ def test_no_request_reaches_a_column_outside_the_sites_schema(tmp_path):
         assert isinstance(reply(site, count(1e-3), schema), Refusal)
 
 
-def test_all_but_the_noise_is_the_same_for_any_rows():
+def test_all_but_the_noise_is_the_same_for_any_rows(tmp_path):
     X, y = patients(200)
     odd = pd.DataFrame({"age": ["unknown", np.inf], "ward": ["secret ward", None]})
     tables = [(X, y), (X[:0], y[:0]), (pd.concat([X, odd]), [*y, None, 0.37])]
 
     def seen(table):
-        client, answers = ForestClient(*table), []
+        client, answers = ForestClient(*table, policy=budgeted(tmp_path, 10)), []
         for request in (DESCRIBE, count(1e-3)):
             ask = asking(request, PUBLIC, privacy=CLAIM)
             arrays, *rest = client.fit(list(ask.arrays), scalars_of(ask))
@@ -255,14 +256,6 @@ def test_all_but_the_noise_is_the_same_for_any_rows():
         return answers
 
     assert seen(tables[0]) == seen(tables[1]) == seen(tables[2])
-
-
-def test_a_guarded_site_gives_no_nearly_exact_counts(tmp_path):
-    with pytest.raises(ValueError, match="limit of ε = 10"):
-        federate(TABLES, "private", epsilon=1000, schema=PUBLIC, policy=SitePolicy())
-    site = Site("0", *TABLES[0], SitePolicy(folder=tmp_path), METHODS)
-    kinds = [type(reply(site, count(1.0), PUBLIC)) for _ in range(2)]
-    assert kinds == [Noisy, Refusal] and spent(tmp_path).rho == 1
 
 
 @pytest.mark.parametrize("content", ["", "{", '{"version": 2, "sites": {}}'])
@@ -286,7 +279,8 @@ def test_concurrent_processes_cannot_overspend(tmp_path):
     script = (
         "import sys, pathlib; from drf_flower.privacy.budget import *;"
         "ledger = Ledger(pathlib.Path(sys.argv[1]), '0', Privacy(1.0)); ledger.budget.rho;"
-        "print(flush=True); input(); print(sum(ledger.charge('r', Cost(1e-4)) for _ in range(150)))"
+        "print(flush=True); input();"
+        "print(sum(ledger.charge(Entry('r'), Cost(1e-4)) for _ in range(150)))"
     )
     command = [sys.executable, "-c", script, tmp_path / "ledger.json"]
     runs = [subprocess.Popen(command, stdin=-1, stdout=-1, bufsize=0) for _ in range(3)]
@@ -330,13 +324,13 @@ def test_a_dp_client_keeps_to_its_own_epsilon():
     site = DPForestClient(WITH.values, WITH.labels, epsilon=1, schema=SCHEMA).make_site("a")
     assert reply(site, GROW, SCHEMA, privacy=Privacy(5.0)).guarantee == (1, 1e-6)
     for request in (GROW, count(0.01)):
-        assert "limit of ε = 1" in reply(site, request, SCHEMA).reason
+        assert "privacy budget" in reply(site, request, SCHEMA).reason
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("api", ["classic", "message"])
-def test_private_over_flower(api):
-    grid = grid_of(lambda at: ForestClient(*TABLES[at]), 2)
+def test_private_over_flower(api, tmp_path):
+    grid = grid_of(lambda at: ForestClient(*TABLES[at], policy=budgeted(tmp_path)), 2)
     if api == "classic":
         strategy = run_classic(PrivateForest(epsilon=1, schema=PUBLIC), grid)
     else:
@@ -355,3 +349,11 @@ def test_the_audit_stays_under_the_claim_and_catches_weak_noise(kind):
     assert audit() <= CLAIM.epsilon
     with noise_cut_to(0.2):
         assert audit() > CLAIM.epsilon
+
+
+@pytest.mark.slow
+def test_shared_noise_passes_the_audit_unless_all_other_shares_are_known():
+    def audit(known):
+        return audit_queries(single_queries()["row count"], 5000, shared_noise(25, known))
+
+    assert audit(0) <= CLAIM.epsilon < audit(24)

@@ -31,7 +31,7 @@ _TRAINING = (
     "max_depth",
     "max_bins",
 )
-_PRIVACY = ("epsilon", "delta", "schema")
+_PRIVACY = ("epsilon", "delta", "honest_sites", "schema")
 # The rest say what to predict, which the model has settled.
 _READING_TO_PREDICT = [n for n in READING if n not in ("target", "drop", "labels", "categories")]
 

@@ -158,7 +158,7 @@ def _shown_settings(study: Study, given: Mapping[str, Any]) -> dict[str, Any]:
     shown |= {"task": study.task.name, "seed": study.seed}
     if not study.privacy:  # a private forest chooses its own size
         shown["n_estimators"] = study.n_trees
-    listed = ("n_estimators", "max_depth", "epsilon", "delta", "schema")
+    listed = ("n_estimators", "max_depth", "epsilon", "delta", "honest_sites", "schema")
     return shown | {name: given[name] for name in listed if name in given}
 
 

@@ -2,7 +2,6 @@
 
 from drf_flower.federation.policy import GUARDED_METHODS, LEAST_MASKED_SITES
 from drf_flower.federation.site import Site
-from drf_flower.federation.spending import GUARDED_RUN_LIMIT
 from drf_flower.methods import METHODS
 from drf_flower.privacy.budget import Ledger, Privacy
 from drf_flower.report.wording import cell, some
@@ -32,7 +31,6 @@ def disclosure(site: Site, task: type[Task]) -> str:
             *([f"- the classes: {some(own.classes)}"] if own.classes else []),
             f"- trees, with {policy.leaf_floor} or more rows behind each leaf",
             "- counts of right and wrong predictions on held-out rows",
-            f"- the results of private runs, up to {GUARDED_RUN_LIMIT} for each",
             "Without a privacy budget, trees still reveal something about the rows.",
         ]
         if own.withheld:

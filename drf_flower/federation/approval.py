@@ -23,7 +23,7 @@ import numpy as np
 import safetensors.numpy
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from drf_flower.atomic import write_atomically
 from drf_flower.compiled import Array
@@ -36,6 +36,7 @@ from drf_flower.federation.site_table import SiteTable
 from drf_flower.federation.summing import require_enough_sites
 from drf_flower.keys import read_key, spell_public_key
 from drf_flower.packet import Packet, from_tensors, to_tensors
+from drf_flower.privacy.sample import PublicTable
 from drf_flower.study import Study
 from drf_flower.table.reading import fold
 
@@ -137,14 +138,14 @@ class Approval:
         path = self.folder / "steps" / f"{step}.reply"
         return from_tensors(safetensors.numpy.load(path.read_bytes())) if path.exists() else None
 
-    def keep(self, step: int, reply: Packet) -> Packet:
-        """Store the noised `reply` of this `step`, unless one is stored. Returns the stored one."""
-        with FileLock(self.folder / "lock"):
-            if kept := self.kept(step):
-                return kept
-            data = safetensors.numpy.save(to_tensors(reply))
-            write_atomically(self.folder / "steps" / f"{step}.reply", data, _PRIVATE_FILE)
-        return reply
+    def keep(self, step: int, reply: Packet) -> None:
+        """Store the noised `reply` of this `step`, while `drawing_noise`."""
+        data = safetensors.numpy.save(to_tensors(reply))
+        write_atomically(self.folder / "steps" / f"{step}.reply", data, _PRIVATE_FILE)
+
+    def drawing_noise(self) -> BaseFileLock:
+        """To hold from `kept` to `keep`, so that one process alone charges and draws for a step."""
+        return FileLock(self.folder / "noise.lock")
 
 
 class Approvals:
@@ -177,13 +178,21 @@ class Approvals:
         if self._public_key not in names:
             raise ValueError(f"the study does not list the key {key} for any site")
         self.name, self.policy = names[self._public_key], policy_for(study, policy)
-        # No floor applies here: a private site answers even if it has no rows.
-        table = SiteTable(self.name, X, y, SitePolicy.open(), study.group) if len(X) else None
-        nothing = np.empty((0, len(self._schema.columns))), np.empty(0)
-        self._rows: tuple[Array, Array] = table.encode(self._schema) if table else nothing
-        self._people = table.people if table else None
+        values, targets, self._people = self._encode(X, y)
+        self._rows = values, targets
         self.n_rows = len(X)
-        self.n_people = len(X) if self._people is None else int(self._people.max()) + 1
+        self.n_people = len(X) if self._people is None else int(self._people.max(initial=-1)) + 1
+
+    def _encode(self, X: Any, y: Any) -> tuple[Array, Array, Array | None]:
+        """The values, targets and people."""
+        if self.study.privacy:  # no cell may cause an error, nor may a table without rows
+            values, labels, people = PublicTable(X, y, self._schema, self.study.group).encoded
+            named = slice(None) if people is None else people >= 0
+            return values[named], labels[named], None if people is None else people[named]
+        if not len(X):
+            return np.empty((0, len(self._schema.columns))), np.empty(0), None
+        table = SiteTable(self.name, X, y, SitePolicy.open(), self.study.group)
+        return *table.encode(self._schema), table.people
 
     @cached_property
     def _rows_hash(self) -> bytes:

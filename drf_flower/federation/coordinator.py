@@ -58,7 +58,8 @@ class Coordinator:
 
     def _converse(self, deliver: bool) -> Conversation[None]:
         run, study = self.run, self.run.study
-        yield from run.begin(need_keys=any(method.sums for method in self.methods))
+        sums = study.honest_sites > 1 or any(method.sums for method in self.methods)
+        yield from run.begin(need_keys=sums)
         for note in self._notes():
             run.note(note)
         forests: dict[str, Forest] = {}

@@ -57,7 +57,7 @@ def _columns(study: Study) -> Iterator[str]:
 def _what_leaves(study: Study, method: Method) -> Iterator[str]:
     yield "Your site's name, and a key for secure sums."
     if study.privacy:
-        yield f"Answers with random noise in them, and nothing exact. In all: {study.privacy}."
+        yield f"Answers with random noise in them, and nothing exact. {study.guarantee}"
         return
     yield "Your number of rows."
     yield method.sends

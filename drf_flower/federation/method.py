@@ -76,6 +76,11 @@ class Method:
         """Whether it asks for sums over the sites, which need keys."""
         return any(issubclass(request_type, Summed) for request_type in self.answers)
 
+    @property
+    def shares_noise(self) -> bool:
+        """Whether its sites can each add a share of the noise, under secure sums."""
+        return any(issubclass(request_type, Summed) for request_type in self.private_answers)
+
 
 Registry = Mapping[str, Method]
 
@@ -93,6 +98,8 @@ def methods_of(study: Study, registry: Registry) -> list[Method]:
             raise ValueError(
                 f"{method.name} has no differential privacy, so it does not take epsilon"
             )
+        if study.honest_sites > 1 and not (study.privacy and method.shares_noise):
+            raise ValueError("honest_sites goes only with the method private, and epsilon")
         if not study.privacy and not method.answers:
             raise ValueError("a private run needs epsilon")
         if study.combiner != study.task.combiners[0] and not any(each.votes for each in methods):

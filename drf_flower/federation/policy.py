@@ -126,6 +126,17 @@ class SitePolicy:
             raise ValueError(f"{path} is too short to be a secret")
         return secret
 
+    def renew_budget(self, site: str | int | None = None) -> None:
+        """Start the privacy budgets in `folder` afresh, or only that of the `site` so named.
+
+        What was released stays released: for rows that were there before, the budgets add up.
+        """
+        from drf_flower.privacy.budget import renew
+
+        if self.folder is None:
+            raise ValueError("a policy without a folder has no budget to renew")
+        renew(self.file("ledger.json"), None if site is None else str(site))
+
     def file(self, name: str) -> Path:
         """The file called `name` in the site's folder, which only its owner can read."""
         assert self.folder is not None

@@ -366,7 +366,8 @@ class Run:
         """The keys of the sites that sum, as they were at the first sum. Empty for plain sums."""
         if self._peers is None:
             described = {site: self.descriptions[site] for site in self.nodes}
-            wanted = self.study.secure_sums or any(told.wants_masks for told in described.values())
+            wanted = self.study.secure_sums or self.study.honest_sites > 1
+            wanted |= any(told.wants_masks for told in described.values())
             keys = {site: told.sum_key for site, told in described.items() if told.sum_key}
             self._peers = keys if wanted else {}
         return self._peers

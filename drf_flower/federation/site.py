@@ -171,7 +171,16 @@ class Site:
         self.state: RunState[Any] = RunState()
         self.scores: Scores | None = None
         self._X, self._y = X, y
-        self._private = PrivateSide(self.name, X, y, policy, own_privacy)
+        self._private = PrivateSide(
+            self.name,
+            X,
+            y,
+            policy,
+            group=group,
+            own_privacy=own_privacy,
+            approval=approval,
+            in_process=in_process,
+        )
         self._rows: SiteRows | None = None
         self._last_step: tuple[bytes, Packet] | None = None  # in a study: an ask's hash, the answer
 
@@ -263,12 +272,14 @@ class Site:
 
     def _answer_noised_step(self, ask: Ask[Any], packet: Packet, approval: Approval) -> Packet:
         """Noise is drawn once for a step, since two draws would average towards the truth."""
-        if kept := approval.kept(ask.round):
-            self._advance(ask, packet)
-        else:
-            fresh = self._packed(self._answer(ask, packet))
-            header = msgspec.json.encode(_Noised(fresh.header, self.state.spent))
-            kept = approval.keep(ask.round, Packet(header, fresh.arrays))
+        with approval.drawing_noise():
+            if kept := approval.kept(ask.round):
+                self._advance(ask, packet)
+            else:
+                fresh = self._packed(self._answer(ask, packet))
+                header = msgspec.json.encode(_Noised(fresh.header, self.state.spent))
+                kept = Packet(header, fresh.arrays)
+                approval.keep(ask.round, kept)
         noised = msgspec.json.decode(kept.header, type=_Noised)
         self.state.spent = noised.spent
         return Packet(noised.header, kept.arrays)
@@ -329,7 +340,7 @@ class Site:
         if self.approval:
             state.summing = Summing(self.name, self.approval.private_key)
             described = replace(described, sum_key=self.approval.sum_key, wants_masks=True)
-        elif any(method.sums for method in methods):
+        elif ask.honest_sites > 1 or any(method.sums for method in methods):
             state.summing = state.summing or Summing(self.name, secure_sums.new_private_key())
             key = SumKey(secure_sums.public_key(state.summing.private_key))
             described = replace(described, sum_key=key, wants_masks=not self.policy.plain_sums)
@@ -403,6 +414,7 @@ class Site:
     def _answer_privately(self, ask: Ask[Any], method: Method) -> Message | list[Array]:
         rows = self._private.rows_for(ask, self.state.spent)
         try:
-            return method.private_answers[type(ask.request)](rows, ask.request)
+            with self._private.in_whole_ticks():
+                return method.private_answers[type(ask.request)](rows, ask.request)
         finally:
             self.state.spent = rows.spending.spent

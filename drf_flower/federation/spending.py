@@ -2,60 +2,66 @@
 
 from typing import Literal, NamedTuple
 
-from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Refused
-from drf_flower.privacy.budget import Cost, Ledger, Privacy
+from drf_flower.privacy.budget import Cost, Entry, Ledger, Privacy
 from drf_flower.privacy.releases import PublicRows
 
 Engine = Literal["drf-flower", "diffprivlib"]
 
-# With next to no noise, sums over the server's own trees would undo a guarded site's floors.
-GUARDED_RUN_LIMIT = Privacy(10.0)
+# A release costs at least one part in this many of a budget's ρ. If they were free, a coordinator
+# could time the same reply until one row's share of the work shows.
+_MOST_RELEASES = 10_000
 
 
 class OwnPrivacy(NamedTuple):
-    """A site's own guarantee for each run, whether or not the coordinator asks for one."""
+    """The guarantee that a site gives its own forest, whether or not the coordinator asks."""
 
     privacy: Privacy
     engine: Engine = "drf-flower"
 
 
 class Spending:
-    """Charges one run of one site, against its limit for a run and against its ledger.
+    """Charges one run of one site, against the limit of its study and against its ledger.
 
     Args:
-        site: The site's name.
-        run: The run's name.
+        entry: The run, as the ledger keeps it.
         spent: What the run has cost so far.
-        policy: The site's.
-        own: The site's own guarantee, if it has one.
+        limit: The study's guarantee, if the run is one of a study.
+        ledger: The site's, if it has a folder.
     """
 
     def __init__(
-        self, site: str, run: str, spent: Cost, policy: SitePolicy, own: OwnPrivacy | None
+        self, entry: Entry, spent: Cost, limit: Privacy | None, ledger: Ledger | None
     ) -> None:
-        self.run, self.spent = run, spent
-        guarded = policy.screens and not (policy.plain_sums or policy.budget)
-        self.limit = own.privacy if own else GUARDED_RUN_LIMIT if guarded else None
-        budget = Privacy.of(*policy.budget) if policy.budget else None
-        self.ledger = Ledger(policy.file("ledger.json"), site, budget) if policy.folder else None
+        self.entry, self.spent, self.limit, self.ledger = entry, spent, limit, ledger
 
-    def _fits_run(self, cost: Cost) -> bool:
+    def _fits_study(self, cost: Cost) -> bool:
         return self.limit is None or self.limit.covers(self.spent + cost)
+
+    def _booked(self, cost: Cost) -> Cost:
+        """What the ledger is told of `cost`."""
+        if self.entry.in_study:
+            # Its entry is set to the cost of the stored replies and of this one. A charge whose
+            # reply was lost before it was stored, and so never left, is thus not kept.
+            return self.spent + cost
+        budget = self.ledger and self.ledger.budget
+        return Cost(max(cost.rho, budget.rho / _MOST_RELEASES), cost.epsilon) if budget else cost
 
     def affords(self, cost: Cost) -> bool:
         """Whether there is room for `cost`."""
-        return self._fits_run(cost) and (self.ledger is None or self.ledger.affords(cost))
+        ledger, booked = self.ledger, self._booked(cost)
+        return self._fits_study(cost) and (ledger is None or ledger.affords(self.entry, booked))
 
     def refusal(self, cost: Cost) -> Refused:
         """Why there is no room for `cost`."""
-        if self._fits_run(cost):
+        if self._fits_study(cost):
             return Refused("the request would pass its privacy budget")
-        return Refused(f"the request would pass its limit of {self.limit} for one run")
+        return Refused(f"the request would pass the study's limit of {self.limit}")
 
     def charge(self, cost: Cost) -> None:
         """Spend `cost`, or raise Refused."""
-        if not self._fits_run(cost) or (self.ledger and not self.ledger.charge(self.run, cost)):
+        ledger, booked = self.ledger, self._booked(cost)
+        if not self._fits_study(cost) or (ledger and not ledger.charge(self.entry, booked)):
             raise self.refusal(cost)
         self.spent += cost
 
@@ -69,3 +75,4 @@ class PrivateRows(NamedTuple):
     privacy: Privacy | None  # the stricter of the study's guarantee and the site's own
     engine: Engine
     seed: int  # the study's, which never enters noise
+    honest_sites: int  # above 1 only if the reply will be masked among as many true sites

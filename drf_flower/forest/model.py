@@ -48,6 +48,7 @@ class Federation(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     notes: tuple[str, ...] = ()
     epsilon: float | None = None
     delta: float | None = None
+    honest_sites: int = 1  # how many sites' noise ε and δ rest on
     cut_short: bool = False
 
 

@@ -1,7 +1,7 @@
 """Noise, budgets and private forests. docs/differential-privacy.md has the argument.
 
 The guarantee rests on `sample` (rows under a public schema), `releases` (the sums that leave a
-site, and their sensitivity), `noise` and `budget`. `sketch`, `guided`, `boosting` and
+site, and their sensitivity), `walk`, `noise` and `budget`. `sketch`, `guided`, `boosting` and
 `local_forest` decide what to ask for and what to make of the answers, and `diffprivlib_forest`
 wraps another library's trees.
 

@@ -23,7 +23,7 @@ from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.trees import Trees
 from drf_flower.privacy.guided import guided_trees
-from drf_flower.privacy.releases import UNIT, Queries, Query, check_size
+from drf_flower.privacy.releases import UNIT, Queries, Query, check_model_size, check_size
 from drf_flower.privacy.sketch import Sketch, by_tree, one_leaf, sketch
 from drf_flower.schema import Schema
 
@@ -57,6 +57,8 @@ _USUAL_CLASSES, _USUAL_STRENGTH = 6, 10
 def _leaf_sums(centred: Array) -> Array:
     """One tree's released table (leaves × classes) as sums of residuals, less their mean."""
     sums = centred / (UNIT * len(centred))
+    if sums.shape[1] == 1:  # of two classes, only the second's is released, at the pair's length
+        sums = sums * [-1, 1] / math.sqrt(2)
     # The exact table adds up to zero over leaves and over classes, so this removes only noise.
     sums -= sums.mean(axis=0)
     return np.asarray(sums - sums.mean(axis=1, keepdims=True))
@@ -82,20 +84,21 @@ def _step_sizes(n_classes: int, strength: float) -> tuple[float, float]:
 
 
 def boost(
-    schema: Schema, n_sites: int, rho: float, rng: np.random.Generator, size: int | None = None
+    schema: Schema, n_noises: float, rho: float, rng: np.random.Generator, size: int | None = None
 ) -> Queries[Forest]:
     """Yield the queries of one run, take the sites' summed answer to each, and return the forest.
 
     Args:
         schema: The public schema.
-        n_sites: How many sites add their noise to each answer.
+        n_noises: The variance of the noise in each answer, as a multiple of one full release's.
         rho: What all the queries together cost each site, as zCDP.
         rng: Draws the trees' splits, and never noise.
         size: The number of trees. By default it follows from the sketch.
     """
     n_classes = schema.width
     check_size(math.ceil((size or 1) / _STEPS) * _MOST_LEAVES * n_classes)
-    sketched = yield from sketch(schema, n_sites, rho, _SKETCH_PARTS)
+    check_model_size(schema, size or 0, (size or 0) * _MOST_LEAVES)
+    sketched = yield from sketch(schema, n_noises, rho, _SKETCH_PARTS)
     bias = tuple(np.log(sketched.prior).tolist())
     model = _first_trees(sketched, schema, size // 2 if size else len(schema.columns))
 
@@ -109,7 +112,7 @@ def boost(
     n_steps = min(_STEPS, n_trees)
     step_rho = rho * (1 - sum(_SKETCH_PARTS)) / n_steps
     rate, noise_step = _step_sizes(n_classes, sketched.strength)
-    noise_damping = np.sqrt(n_sites / (2 * step_rho)) / noise_step
+    noise_damping = np.sqrt(n_noises / (2 * step_rho)) / noise_step
 
     for step in range(n_steps):
         trees, expected_rows = guided_trees(sketched, (n_trees + step) // n_steps, n_leaves, rng)

@@ -13,8 +13,8 @@ from drf_flower.compiled import Array
 from drf_flower.forest.conversion import convert_tree
 from drf_flower.forest.trees import Trees
 from drf_flower.privacy.budget import Cost
-from drf_flower.privacy.local_forest import Account
-from drf_flower.privacy.releases import PublicRows, check_size, secret_parts
+from drf_flower.privacy.local_forest import MAX_LOCAL_TREES, Account
+from drf_flower.privacy.releases import PublicRows, check_limit, check_size, secret_parts
 from drf_flower.privacy.sketch import bounds_of
 from drf_flower.tasks.task import TreeScores
 
@@ -61,6 +61,7 @@ def grow_with_diffprivlib(
     """
     library, schema = require_diffprivlib(), sample.schema
     n_trees, depth = n_trees or _DEFAULT_TREES, depth or _DEFAULT_DEPTH
+    check_limit(MAX_LOCAL_TREES, n_trees, "trees")
     check_size(n_trees * 2 ** min(depth, 40) * schema.width)
     account.charge(Cost.pure(epsilon))
     lows, highs = np.array([bounds_of(column) for column in schema.columns], float).T

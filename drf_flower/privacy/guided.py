@@ -5,16 +5,16 @@ that the sketch expects in it: its mass. As in naive Bayes, columns are taken to
 within a class, so a cut parts each class's mass as it parts that class's histogram of the column.
 
 A tree grows best first. The node with the most impure mass is split next, by the better of a few
-random cuts, until the tree has its leaves. The constants are empirical.
+random cuts, until the tree has its leaves. Many trees grow in step, one split of each at a time, so
+that numpy does the looping. The constants are empirical.
 """
 
-import heapq
 from typing import NamedTuple
 
 import numpy as np
 
 from drf_flower.compiled import Array
-from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.sparse import SparseRows, starts_of
 from drf_flower.forest.trees import Trees, breadth_first
 from drf_flower.privacy.sketch import Sketch
 
@@ -32,74 +32,99 @@ _SIZE_BONUS = 1.1
 # A cut's place is the mean of two uniform draws, which favours the middle. A tree of fewer leaves
 # than this can afford a lopsided cut even less, and takes the mean of three.
 _FEW_LEAVES = 6
+_NUMBERS_AT_ONCE = 2**22  # nodes × (columns + classes) of the trees that grow in step
 
 
-class _Node(NamedTuple):
+class _Nodes(NamedTuple):
+    """Every field is indexed by node first."""
+
     mass: Array  # by class: the share of all rows that the sketch expects here
     starts: Array  # by column: the first cell that the node spans
     stops: Array  # by column: one past its last cell
-    depth: int = 0
+    depth: Array
+
+    def take(self, indices: Array) -> "_Nodes":
+        return _Nodes(*(field[indices] for field in self))
+
+    def turns(self, depth: int | None) -> Array:
+        """The node with the lowest is split next. It is infinite if the node cannot be split."""
+        total = self.mass.sum(axis=1)
+        can_split = (self.stops - self.starts > 1).any(axis=1) & (self.depth != depth)
+        return np.where(can_split, (self.mass**2).sum(axis=1) / total - _SIZE_BONUS * total, np.inf)
 
 
-class _Split(NamedTuple):
-    worth: float  # by which candidates are compared
-    gain: float  # the predicted Gini gain times the node's mass, for feature importances
-    column: int
-    boundary: int  # the first cell on the right
+class _Splits(NamedTuple):
+    """One for each of some nodes."""
+
+    gain: Array  # the predicted Gini gain times the node's mass, for feature importances
+    column: Array
+    boundary: Array  # the first cell on the right
     left_mass: Array
 
 
-def _candidate(sketched: Sketch, node: _Node, column: int, place: float) -> _Split:
-    """The split of `node` at `place`, from 0 to 1, along its cells of `column`."""
-    start, stop, below = node.starts[column], node.stops[column], sketched.below[column]
-    boundary, total = start + 1 + int(place * (stop - start - 1)), node.mass.sum()
-    left = node.mass * (below[boundary] - below[start]) / (below[stop] - below[start])
-    share = left.sum() / total
+def _choose_splits(
+    nodes: _Nodes, below: Array, firsts: Array, n_draws: int, rng: np.random.Generator
+) -> _Splits:
+    """The best of a few random cuts in each of `nodes`. Arrays here are candidates × nodes.
+
+    `below` is the sketch's for all columns end to end, and `firsts` has where each starts. A cut's
+    place is the mean of `n_draws`.
+    """
+    each = np.arange(len(nodes.mass))
+    splittable = np.cumsum(nodes.stops - nodes.starts > 1, axis=1)
+    ranks = rng.integers(splittable[:, -1], size=(_CANDIDATES, len(each)))
+    columns = (splittable > ranks[..., None]).argmax(axis=-1)
+    start, stop = nodes.starts[each, columns], nodes.stops[each, columns]
+    places = rng.random((n_draws, *columns.shape)).mean(axis=0)
+    boundary = start + 1 + (places * (stop - start - 1)).astype(int)
+    low, middle, high = (below[firsts[columns] + cell] for cell in (start, boundary, stop))
+    left, total = nodes.mass * (middle - low) / (high - low), nodes.mass.sum(axis=1)
+    share = left.sum(axis=-1) / total
     # By class, the mass on the left beyond what a cut that tells nothing would put there.
-    evenness, surplus = share * (1 - share), (left - share * node.mass) / total
-    gain = surplus @ surplus / (evenness + _SLIVER_DAMPING)
-    return _Split(gain + _BALANCE * evenness / len(left), gain * total, column, boundary, left)
+    surplus = (left - share[..., None] * nodes.mass) / total[:, None]
+    evenness = share * (1 - share)
+    gain = (surplus**2).sum(axis=-1) / (evenness + _SLIVER_DAMPING)
+    best = (gain + _BALANCE * evenness / left.shape[-1]).argmax(axis=0), each
+    return _Splits(gain[best] * total, columns[best], boundary[best], left[best])
 
 
 def _grow(
-    sketched: Sketch, n_leaves: int, rng: np.random.Generator, depth: int | None
+    sketched: Sketch, n_trees: int, n_leaves: int, rng: np.random.Generator, depth: int | None
 ) -> tuple[Trees, Array]:
-    """One tree with empty leaves, and the mass of each leaf (leaves × classes)."""
+    """Trees with empty leaves, and the mass of each leaf (leaves × classes).
+
+    Node i of tree t has the index i × n_trees + t, so the roots come first.
+    """
     n_cells = np.array([len(edges) + 1 for edges in sketched.edges])
-    nodes, queue = [_Node(sketched.prior, np.zeros_like(n_cells), n_cells)], [(0.0, 0)]
-    children, codes = np.full((2 * n_leaves - 1, 2), -1), np.zeros(2 * n_leaves - 1, np.int32)
-    features, thresholds, gains = [], [], np.zeros((1, len(n_cells)))
-    while queue and len(nodes) < len(codes):
-        node = nodes[parent := heapq.heappop(queue)[1]]
-        columns = np.flatnonzero(node.stops - node.starts > 1)
-        if not len(columns) or node.depth == depth:
-            continue
-        places = rng.random((_CANDIDATES, 3 if n_leaves < _FEW_LEAVES else 2)).mean(axis=1)
-        drawn = zip(columns[rng.integers(len(columns), size=_CANDIDATES)], places, strict=True)
-        splits = (_candidate(sketched, node, column, place) for column, place in drawn)
-        _, gain, column, boundary, left = max(splits, key=lambda split: split.worth)
-        features.append(column)
-        thresholds.append(sketched.edges[column][boundary - 1])
-        gains[0, column] += gain
-        # The node code of the newest cut, with missing values on the left (docs/model-format.md).
-        children[parent], codes[parent] = (len(nodes), len(nodes) + 1), 2 * len(features)
-        stops, starts = node.stops.copy(), node.starts.copy()
-        stops[column] = starts[column] = boundary
-        right = np.maximum(node.mass - left, 1e-30)  # never 0, since masses are divided by
-        deeper = node._replace(depth=node.depth + 1)
-        sides = deeper._replace(mass=left, stops=stops), deeper._replace(mass=right, starts=starts)
-        for child in sides:
-            total = child.mass.sum()
-            heapq.heappush(
-                queue, (child.mass @ child.mass / total - _SIZE_BONUS * total, len(nodes))
-            )
-            nodes.append(child)
-    order, sizes = breadth_first(children, 1)
-    masses = np.array([nodes[at].mass for at in order if not codes[at]])
-    cuts = np.array(features, np.int32), np.array(thresholds)
-    return Trees.of(
-        sizes, codes[order], *cuts, SparseRows.empty(len(masses)), SparseRows.of(gains)
-    ), masses
+    below, firsts = np.concatenate(sketched.below), starts_of(n_cells + 1)
+    n_nodes, n_draws = (2 * n_leaves - 1) * n_trees, 3 if n_leaves < _FEW_LEAVES else 2
+    root = sketched.prior, np.zeros_like(n_cells), n_cells, np.array(0)
+    nodes = _Nodes(*(np.repeat(field[None], n_nodes, axis=0) for field in root))
+    turns = np.where(np.arange(n_nodes) < n_trees, nodes.turns(depth), np.inf)
+    children, gains = np.full((n_nodes, 2), -1), np.zeros((n_trees, len(n_cells)))
+    features, boundaries = np.zeros(n_nodes, np.int32), np.ones(n_nodes, int)
+    for step in range(n_leaves - 1):
+        parents = turns.reshape(-1, n_trees).argmin(axis=0) * n_trees + np.arange(n_trees)
+        parents = parents[turns[parents] < np.inf]
+        trees, split = parents % n_trees, nodes.take(parents)
+        gain, column, boundary, left_mass = _choose_splits(split, below, firsts, n_draws, rng)
+        sides = (2 * step + np.array([[1], [2]])) * n_trees + trees
+        nodes.starts[sides], nodes.stops[sides] = split.starts, split.stops
+        nodes.stops[sides[0], column] = nodes.starts[sides[1], column] = boundary
+        right_mass = np.maximum(split.mass - left_mass, 1e-30)  # never 0: masses are divided by
+        nodes.mass[sides], nodes.depth[sides] = (left_mass, right_mass), split.depth + 1
+        turns[parents], turns[sides.ravel()] = np.inf, nodes.take(sides.ravel()).turns(depth)
+        children[parents], features[parents], boundaries[parents] = sides.T, column, boundary
+        gains[trees, column] += gain
+    order, sizes = breadth_first(children, n_trees)
+    is_split = children[order, 0] >= 0
+    splits, masses = order[is_split], nodes.mass[order[~is_split]]
+    # Each split has a cut of its own, with missing values on the left (docs/model-format.md).
+    codes = (2 * np.cumsum(is_split) * is_split).astype(np.int32)
+    edges = starts_of(n_cells - 1)[features[splits]] + boundaries[splits] - 1
+    cuts = features[splits], np.concatenate(sketched.edges)[edges]
+    leaves = SparseRows.empty(len(masses))
+    return Trees.of(sizes, codes, *cuts, leaves, SparseRows.of(gains)), masses
 
 
 def guided_trees(
@@ -118,7 +143,7 @@ def guided_trees(
         rng: Draws the candidate cuts.
         depth: The greatest depth, if there is one.
     """
-    trees, masses = zip(
-        *(_grow(sketched, n_leaves, rng, depth) for _ in range(n_trees)), strict=True
-    )
+    step = max(1, _NUMBERS_AT_ONCE // (2 * n_leaves * (len(sketched.edges) + len(sketched.prior))))
+    sizes = (min(step, n_trees - first) for first in range(0, n_trees, step))
+    trees, masses = zip(*(_grow(sketched, n, n_leaves, rng, depth) for n in sizes), strict=True)
     return Trees.join(trees), sketched.n_rows * np.concatenate(masses)

@@ -21,7 +21,14 @@ from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.trees import Trees
 from drf_flower.privacy.budget import SPENDABLE, Cost, Privacy
 from drf_flower.privacy.guided import guided_trees
-from drf_flower.privacy.releases import PublicRows, Query, check_size, release, release_parts
+from drf_flower.privacy.releases import (
+    PublicRows,
+    Query,
+    check_limit,
+    check_size,
+    release,
+    release_parts,
+)
 from drf_flower.privacy.sketch import Sketch, blind_sketch, by_tree, one_leaf, sketch
 from drf_flower.tasks.task import TreeScores
 
@@ -39,6 +46,7 @@ _MOST_TREES = 10
 # With few rows, T trees need T² times this much of ε × the rows of a class.
 _ROWS_FOR_ONE_TREE = 10
 _FEWEST_LEAVES, _MOST_LEAVES = 4, 256
+MAX_LOCAL_TREES = 1_000  # that a coordinator can ask for
 
 
 class Account(Protocol):
@@ -103,6 +111,7 @@ def grow_private(
         account: Is charged before each release.
     """
     schema, rng = sample.schema, np.random.default_rng(seed)
+    check_limit(MAX_LOCAL_TREES, size or 1, "trees")
     check_size((size or 1) * _MOST_LEAVES * schema.width)
     epsilon, rho = SPENDABLE * privacy.epsilon, SPENDABLE * privacy.rho
     pure_fits, gaussian_fits = account.affords(Cost.pure(epsilon)), account.affords(Cost(rho))

@@ -10,6 +10,11 @@ from drf_flower.compiled import Array
 
 _LARGEST_EPSILON = 100.0  # OpenDP's accounting overflows on much larger ones
 _ROUND_UP = 1 + 1e-12  # so that floating-point error can only add noise
+# A sum of h discrete Gaussians of scale σ ≥ 1/2 is not quite one itself. Over d values it is
+# ε²/2-zCDP for ε = sensitivity / (σ √h) + τ √d, where τ = 10 Σ exp(-2π²σ² k / (k + 1)) over k from
+# 1 to h - 1 (Kairouz, Liu and Steinke 2021, Proposition 14). From this σ on, τ is under h × 1e-67,
+# which _ROUND_UP pays for many times over.
+_LEAST_SHARE_SCALE = 4
 
 
 @functools.cache
@@ -39,7 +44,11 @@ def _gaussian(scale: float) -> Any:
 
 
 def _apply(mechanism: Any, exact: Array) -> Array:
-    return np.array(mechanism(exact.astype(np.int64).ravel()), np.float64).reshape(exact.shape)
+    return np.array(mechanism(exact.astype(np.int64).ravel()), np.int64).reshape(exact.shape)
+
+
+def _scale(sensitivity: float, rho: float) -> float:
+    return _ROUND_UP * sensitivity / math.sqrt(2 * rho)
 
 
 def gaussian(exact: Array, sensitivity: float, rho: float) -> Array:
@@ -47,7 +56,22 @@ def gaussian(exact: Array, sensitivity: float, rho: float) -> Array:
 
     It is `rho`-zCDP, if one row moves the integers in `exact` by at most `sensitivity` in L2.
     """
-    return _apply(_gaussian(_ROUND_UP * sensitivity / math.sqrt(2 * rho)), exact)
+    return _apply(_gaussian(_scale(sensitivity, rho)), exact).astype(np.float64)
+
+
+def share_factor(sensitivity: float, rho: float, n_shares: int) -> int:
+    """What `gaussian_share` multiplies by, for this `sensitivity`, `rho` and `n_shares`."""
+    return math.ceil(_LEAST_SHARE_SCALE / _scale(sensitivity, rho * n_shares))
+
+
+def gaussian_share(exact: Array, sensitivity: float, rho: float, n_shares: int) -> Array:
+    """`exact` × `share_factor`, with one of `n_shares` equal parts of the noise's variance.
+
+    A sum of `n_shares` such results is `rho`-zCDP, for the `sensitivity` of `gaussian`. One alone
+    is not.
+    """
+    factor = share_factor(sensitivity, rho, n_shares)
+    return _apply(_gaussian(factor * _scale(sensitivity, rho * n_shares)), factor * exact)
 
 
 def laplace(exact: Array, epsilon: float) -> Array:
@@ -57,7 +81,8 @@ def laplace(exact: Array, epsilon: float) -> Array:
     """
     dp = _opendp()
     metric = dp.metrics.l1_distance(T="i64")
-    return _apply(dp.measurements.make_laplace(_integers(), metric, _ROUND_UP / epsilon), exact)
+    mechanism = dp.measurements.make_laplace(_integers(), metric, _ROUND_UP / epsilon)
+    return _apply(mechanism, exact).astype(np.float64)
 
 
 @functools.cache

@@ -244,16 +244,16 @@ def _cells(
     return edges, shares
 
 
-def sketch(schema: Schema, n_sites: int, rho: float, parts: Sequence[float]) -> Queries[Sketch]:
+def sketch(schema: Schema, n_noises: float, rho: float, parts: Sequence[float]) -> Queries[Sketch]:
     """Yield the three queries, take the summed answer to each, and return the sketch.
 
     Args:
         schema: The public schema.
-        n_sites: How many sites add their noise to each answer.
+        n_noises: The variance of the noise in each answer, as a multiple of one full release's.
         rho: The budget of the whole forest, as zCDP.
         parts: The shares of `rho` for the row count, the histograms and the class counts.
     """
-    n_columns, noise = len(schema.columns), np.sqrt(n_sites / (2 * rho))
+    n_columns, noise = len(schema.columns), np.sqrt(n_noises / (2 * rho))
     count_noise, grid_noise, class_noise = noise * np.sqrt(np.r_[1, n_columns, n_columns] / parts)
     counted = yield Query(one_leaf(), parts[0] * rho, by_class=False)
     n_rows = max(counted.item(), count_noise, 1)

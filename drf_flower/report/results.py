@@ -57,6 +57,7 @@ class MethodResult(msgspec.Struct, frozen=True, kw_only=True):
                 "bytes_sent": sum(record.upload_bytes),
                 "epsilon": record.epsilon,
                 "delta": record.delta,
+                "honest_sites": record.honest_sites if record.honest_sites > 1 else None,
             }
         summary |= {**self.scores, "trees": self.trees or summary.get("trees")}
         return {key: value for key, value in summary.items() if value is not None}
