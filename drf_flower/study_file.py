@@ -92,6 +92,7 @@ class MethodEntry(msgspec.Struct, kw_only=True):
     bootstrap: bool | None = None
     max_samples: int | float | None = None
     class_weight: str | dict[str, float] | None = None
+    max_bins: int | None = None
     settings: dict[str, Any] = {}
 
 

@@ -230,6 +230,12 @@ def test_a_declared_class_enters_the_draft(run):
     assert draft(run, table, *declared).schema.classes == (0, 1, 2)
 
 
+def test_counts_are_not_drafted_as_codes(run):
+    first = np.arange(200) == 0
+    table = clinic().assign(falls=3 * first, visits=np.where(first, 5, np.arange(200) % 5))
+    assert [column.name for column in draft(run, table).schema.columns if column.coded] == ["sex"]
+
+
 def test_the_draft_shows_no_single_row(run):
     table = clinic().assign(record=[f"R{at:05}" for at in range(200)])
     table.loc[0, ["chol", "ward", "ill", "sex"]] = 98765, "leprosy", "plague", 9

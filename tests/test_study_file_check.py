@@ -81,6 +81,12 @@ def test_codes_one_and_two_are_caught_however_few_the_twos(study, n_women):
     assert "recode.sex = { 2 = 0 }" in message
 
 
+def test_codes_that_are_off_by_one_are_caught_however_rare_the_first(run):
+    pain = np.where(np.arange(200) < 2, 0, 1 + np.arange(200) % 3)
+    study = draft(run, clinic().assign(pain=1 + np.arange(200) % 4))
+    assert "{ 0 = 1, 1 = 2, 2 = 3, 3 = 4 }" in faults(clinic().assign(pain=pain), study)
+
+
 def test_strays_are_noted(study):
     table = clinic(1)
     table.loc[0, ["chol", "sex", "ward"]] = 2000, 9, "roof"
@@ -90,7 +96,7 @@ def test_strays_are_noted(study):
     assert len(y) == 198 and set(y) == {"no", "yes"}
     assert all(word in " ".join(notes) for word in ("'chol'", "'sex'", "roof", "perhaps"))
     table.loc[:5, "ill"] = "perhaps"
-    assert "perhaps" in faults(table, study)
+    assert 'has "perhaps" in 6 rows' in faults(table, study)
 
 
 def test_a_marker_is_suggested_for_a_column_of_zeros(study):

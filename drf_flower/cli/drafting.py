@@ -184,6 +184,10 @@ class _Draft:
 def _are_codes(values: pd.Series, common: pd.Index, floor: int) -> bool:
     if not 0 < len(common) <= _MOST_CODES:
         return False
+    if len(common) == 1 and not values.isin([0, 1]).all():
+        return False
+    if len(common) > 3 and (values == common[-1] + 1).any():  # it tails off, as counts do
+        return False
     inside = values.between(common[0], common[-1])
     whole = (values[inside] % 1 == 0).all() and np.abs(common).max() < _CODES_BELOW
     few = values[inside].nunique() <= _MOST_CODES and values[~inside].index.nunique() < floor

@@ -51,16 +51,19 @@ def plain(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def are_strays(values: pd.Series, known: pd.Series, n_listed: int, floor: int) -> bool:
+def are_strays(values: pd.Series, known: pd.Series, allowed: Sequence[Any], floor: int) -> bool:
     """Whether the `values` that are not `known` are few and rare, and so no other coding.
 
-    The study lists `n_listed` values, and counts `floor` people as many.
+    The study lists the `allowed` values, and counts `floor` people as many.
     """
     unknown = values[~known]
     shares = unknown.value_counts() / len(values)
     common = (count_people(unknown)[shares.index] >= floor) & (shares >= _COMMON)
-    replaces_one = n_listed == 2 == values.nunique()
-    return not (common.any() or shares.max() >= _FREQUENT or shares.sum() > 0.5 or replaces_one)
+    recoded = len(allowed) == 2 == values.nunique()
+    if isinstance(allowed, range) and len(allowed) > 1:  # codes that count from 0, say, and not 1
+        below, above = values.min() - allowed[0], values.max() - allowed[-1]
+        recoded |= below == above and abs(below) == 1
+    return not (common.any() or shares.max() >= _FREQUENT or shares.sum() > 0.5 or recoded)
 
 
 def recoding(

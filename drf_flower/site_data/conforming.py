@@ -222,14 +222,14 @@ class TableCheck:
             return
         name, unknown = column.name, values[~known].value_counts()
         shown = listed([comparison.plain(value) for value in unknown.index.tolist()])
-        if comparison.are_strays(values, known, len(allowed), self._study.leaf_floor):
+        if comparison.are_strays(values, known, allowed, self._study.leaf_floor):
             self.notes.append(
                 f"Cells of {name!r} with {shown}, taken as missing: {unknown.sum():,}."
             )
             return
         held = list(map(as_text, values.value_counts().index.tolist()))
-        fault = f"Column {name!r} has {shown} in {unknown.sum():,} rows, "
-        fault += f"but the study has only {listed(allowed)}."
+        fault = f"Column {name!r} has unknown values in {unknown.sum():,} rows: {shown}. "
+        fault += f"The study has {listed(allowed)}."
         self.mismatches.append(
             Mismatch(name, fault, comparison.recoding(name, held, allowed, self._mapping))
         )
@@ -249,7 +249,7 @@ class TableCheck:
         at = positions(classes, [v if isinstance(v, bool) else _key(v) for v in distinct.tolist()])
         at = np.where(at < 0, positions(classes, distinct.tolist()), at)
         y = pd.Series(np.array([*classes, None], object)[np.append(at, -1)[codes]])
-        unknown = self._by_person(cells.where(y.isna()))
+        unknown = self._by_person(cells.astype(object).where(y.isna()))
         if len(unknown):
             shown = listed(list(map(_key, unknown.value_counts().index.tolist())))
             fault = f"The target {name!r} has {shown} in {len(unknown):,} rows, "
