@@ -48,7 +48,9 @@ class ColumnEntry(msgspec.Struct, kw_only=True):
         for end in self.range or ():
             wanted = "numbers" if numeric else "dates, such as 2020-12-31"
             require(isinstance(end, date) != numeric, f"{it} its range takes {wanted}")
-            ends.append(float((end - EPOCH).days if isinstance(end, date) else end))
+            ends.append(
+                float((end - EPOCH).days if isinstance(end, date) else end) + 0.0
+            )  # no -0.0
         return Column(
             self.name,
             "number" if kind == "code" else kind,
@@ -150,10 +152,12 @@ class StudyFile(msgspec.Struct, kw_only=True):
         if method.trees is not None:
             check_count("trees", method.trees, 1)
         renamed = {"name": "methods", "seed": "random_state", "trees": "n_estimators"}
-        given = {"methods": "joint" if method.epsilon is None else "private"}
+        given: dict[str, Any] = {"methods": "joint" if method.epsilon is None else "private"}
         for key, value in msgspec.structs.asdict(method).items():
             if value is not None and key != "settings":
                 given[renamed.get(key, key)] = value
+        if isinstance(method.class_weight, dict):  # sites with one fingerprint must agree on order
+            given["class_weight"] = dict(sorted(method.class_weight.items()))
         return given
 
     def site_keys(self) -> dict[str, str]:

@@ -61,10 +61,11 @@ def test_one_error_names_every_mismatch_and_its_lines_mend_them(study):
 def test_wrong_kinds_are_named_together_and_mended(study):
     table = clinic(1).astype({"chol": object})
     table.loc[3, "chol"] = "pending"
-    table = table.assign(sex=table.sex.map({0: "F", 1: "M"}), seen="soon")
+    table = table.assign(sex=table.sex.map({0: "F", 1: "M"}), seen=table.seen.astype(str))
+    table.loc[5, "seen"] = "soon"
     message = faults(table.drop(columns="ward"), study)
     assert all(word in message for word in ("'ward'", "'seen'", 'missing.chol = ["pending"]'))
-    assert "recode.sex" in message
+    assert "recode.sex" in message and 'missing.seen = ["soon"]' in message
     mapping = """
         missing = { chol = ["pending"], seen = ["soon"] }
         recode.sex = { F = 0, M = 1 }

@@ -53,7 +53,7 @@ class TableCheck:
 
     def find(self, wanted: Sequence[Column], names: Sequence[str]) -> dict[str, int]:
         """The index among a table's `names` of each `wanted` column that it has."""
-        mapping, places = self._mapping, {}
+        mapping = self._mapping
         sources = {new: old for old, new in mapping.rename.items()}
         given_away = set(map(fold, mapping.rename))
         asked = {
@@ -104,7 +104,8 @@ class TableCheck:
         y = self._target(target, cells[target.name]) if target.name in cells else None
         if self.mismatches or y is None:
             raise Faults(*self._report(site))
-        y = y.rename(study.reading.target).reset_index(drop=True)[labelled := y.notna().to_numpy()]
+        labelled = y.notna().to_numpy()
+        y = y[labelled].rename(study.reading.target)
         if n_unlabelled := n_rows - len(y):
             self.notes.append(f"Rows left out for having no label: {n_unlabelled:,}.")
         require(len(y), f"{site} has no rows with a label")

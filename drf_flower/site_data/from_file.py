@@ -1,6 +1,7 @@
 """Reads those columns of a site's file that a study lists, and no other."""
 
 import os
+import re
 from typing import Any
 
 import pandas as pd
@@ -114,15 +115,11 @@ def _read_what_reads(
                 parts += [part[len(part) // 2 :], part[: len(part) // 2]]
                 continue
             n_unreadable += 1
-            mixed = (
-                _numbers_and_text(path, reading, part[0]) if kinds[part[0]] == "number" else None
-            )
-            if mixed is None:
-                check.mismatches.append(
-                    Mismatch(part[0], str(error).removeprefix(f"{os.fspath(path)}: "))
-                )
-            else:
+            if (mixed := _values_and_text(path, reading, part[0], kinds[part[0]])) is not None:
                 cells[part[0]] = mixed
+            else:
+                cause = str(error).removeprefix(f"{os.fspath(path)}: ")
+                check.mismatches.append(Mismatch(part[0], cause))
     if not n_unreadable:
         raise failure
     if parts:
@@ -130,12 +127,17 @@ def _read_what_reads(
     return dict(cells)
 
 
-def _numbers_and_text(path: FilePath, reading: Reading, name: str) -> Any:
-    """The column `name` with text where a cell is no number, or None if its fault is another."""
+def _values_and_text(path: FilePath, reading: Reading, name: str, kind: Kind) -> Any:
+    """The column `name` with text where a cell is not of its `kind`, or None for other faults."""
     try:
-        numbers = _read(path, replace(reading, numbers=(name,)), {name: "number"})[0][name]
         texts = _read(path, reading, {name: "category"})[0][name].astype(object)
+        if kind == "number":
+            lenient = replace(reading, numbers=(name,))
+        else:
+            words = (text for text in texts.dropna().unique() if not re.search(r"\d", text))
+            lenient = replace(reading, missing={name: (*reading.markers(name), *words)})
+        values = _read(path, lenient, {name: kind})[0][name]
     except ValueError:
         return None
-    stray = texts.notna() & numbers.isna()
-    return texts.where(stray, numbers) if stray.any() else None
+    stray = texts.notna() & values.isna()
+    return texts.where(stray, values.astype(object)) if stray.any() else None
