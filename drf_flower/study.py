@@ -18,7 +18,7 @@ from drf_flower import study_file
 from drf_flower.checks import check_count
 from drf_flower.forest.model import parse_voting
 from drf_flower.forest.tree_settings import TreeSettings
-from drf_flower.limits import GUARDED_FLOOR, MAX_ROWS, MAX_TREES
+from drf_flower.limits import GUARDED_FLOOR, MAX_TREES
 from drf_flower.options import DIVISION, READING, take
 from drf_flower.privacy.budget import Privacy, guarantee_in_words
 from drf_flower.privacy.sketch import check_schema
@@ -61,7 +61,8 @@ class Consortium(msgspec.Struct, frozen=True, kw_only=True):
     """Who takes part in a study across machines.
 
     Args:
-        sites: Each site's name, with its public key as an OpenSSH line.
+        sites: Each site's name, with its public key as an OpenSSH line. A study for one machine
+            has none.
         address: The coordinator's HOST:PORT.
         certificate: The coordinator's, in PEM form. Sites trust no other.
         few_or_uneven_sites: The sites accept sums among fewer than three of them, or in which one
@@ -240,7 +241,6 @@ class Study:
             )
             if study.privacy and study.evaluate:
                 raise ValueError('with epsilon no exact score may leave: set validation = "none"')
-            check_count("honest_sites", study.honest_sites, 1, len(written.sites) or MAX_ROWS)
             return replace(study, method_settings=written.method.settings)
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)} is not a valid study: {error}") from None
@@ -296,7 +296,7 @@ class Study:
         if self.privacy and self.schema:
             check_schema(self.schema)
         check_count("honest_sites", self.honest_sites, 1)
-        if self.consortium:
+        if self.consortium and self.consortium.sites:
             self.check_honest_sites(len(self.consortium.sites))
 
     def check_honest_sites(self, n_sites: int) -> None:
