@@ -113,7 +113,8 @@ def _inputs(graph: _Graph, schema: Schema) -> str:
     encoded = []
     for column, value in zip(schema.columns, given, strict=True):
         if column.kind == "category":
-            codes: Mapping[str, float] = column.codes or {"": np.nan}  # the operator needs a key
+            # The operator needs at least one key.
+            codes: Mapping[str, float] = column.spellings.common_spellings() or {"": np.nan}
             value = graph.add(
                 "LabelEncoder",
                 value,

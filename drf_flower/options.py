@@ -48,6 +48,7 @@ READING = {
     "dates": Option("dates", str, "dmy|mdy", "Day or month first, if the cells do not show it."),
     "encoding": Option("encoding", str, "NAME", "For text that is not UTF-8, such as cp1252."),
     "header_line": Option("header-line", Count, "N", "The line that names the columns."),
+    "sheet": Option("sheet", str, "NAME", "The sheet of a workbook, by name or number."),
 }
 
 TRAINING = {
@@ -118,7 +119,7 @@ SCALING = {
     "samples": Option("samples", Count, "N", "Rows to generate: 75% train and 25% test."),
     "features": Option("features", Count, "N", "Features to generate."),
     "classes": Option("classes", Count, "N", "Classes to generate; by default 10."),
-    "file": Option("file", str, "FILE", "A Parquet, CSV or .npy file."),
+    "file": Option("file", str, "FILE", "A .npy matrix, or a file as docs/files.md lists."),
     "data_mode": Option("data", DataMode, "", "The rows a tree learns from; by default shared."),
     "inference": Option("inference", Inference, "", "Send votes (the default), or the trees."),
     "threads": Option("threads", Count, "N", "On each rank; by default its share of the cores."),

@@ -14,7 +14,7 @@ import pytest
 
 from drf_flower import RandomForestClassifier, Schema, federate, load
 from drf_flower.cli import prediction
-from drf_flower.table import sources
+from drf_flower.table import delimited
 
 QUICK = ("--trees", "6")
 
@@ -154,7 +154,7 @@ def test_predict_reads_by_name_and_as_in_training(run, files, monkeypatch):
     fresh.loc[::3, "age"], fresh.loc[:4, "ward"] = 0, "north"
     messy = fresh.iloc[:, ::-1].rename(columns=str.upper)
     messy.to_csv("new.csv", index=False, sep=";", decimal=",", date_format="%d.%m.%Y")
-    monkeypatch.setattr(sources, "BLOCK_SIZE", 2000)
+    monkeypatch.setattr(delimited, "BLOCK_SIZE", 2000)
     monkeypatch.setattr(prediction, "_OUTPUT_CELLS", 50)
     printed = run("predict", "out/model.drf", "new.csv")
     found, model = pd.read_csv(io.StringIO(printed.out)), load("out/model.drf")

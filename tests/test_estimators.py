@@ -186,7 +186,7 @@ def test_frames_with_text_and_missing_values_match_by_name():
     numbers = forest().fit(X[["age", "dose"]], y)
     nullable = new[["age", "dose"]].convert_dtypes()
     assert np.array_equal(numbers.predict_proba(nullable), numbers.predict_proba(new))
-    unseen, absent = new.assign(ward="attic"), new.assign(ward=None)
+    unseen, absent = (new.assign(ward=new.ward.mask(new.age < 40, to)) for to in ("attic", None))
     assert np.array_equal(model.predict_proba(unseen), model.predict_proba(absent))
     with pytest.raises(ValueError, match="'dose' is missing"):
         model.predict(new.drop(columns="dose"))

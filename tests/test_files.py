@@ -1,6 +1,7 @@
 import csv
 import datetime
 import decimal
+import re
 
 import msgspec
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drf_flower.limits import MAX_COLUMNS
-from drf_flower.table import files, sources
+from drf_flower.table import delimited, files
 from drf_flower.table.files import read_blocks, read_table
 from drf_flower.table.reading import Reading, fold, parse_reading
 
@@ -52,6 +53,9 @@ SAVED = {
     "blank rows": CLEAN.replace("no\n", "no\n\n,,,,\n"),
     "title": "Ward export, March\n\n" + CLEAN,
     "padded title": "Ward export,,,,\n" + CLEAN,
+    "comments": '# a "registry, export\n\n#Age,Dose,Ward,Seen,Sick\n#,,,,\n' + CLEAN,
+    "many comments": "# a remark\n" * 300 + CLEAN,
+    "headings over the header": "Patient,,Stay,When,Result\n" + CLEAN,
     "two tables": HEADER + ROWS[0] + "Second ward,,,,\n" + HEADER + ROWS[1] + ROWS[2],
     "footer": CLEAN + "\nExported by the registry\n",
     "totals": CLEAN + "Total,1234.75,,,\n",
@@ -83,7 +87,7 @@ def read(save):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(sources, "BLOCK_SIZE", 40)
+    monkeypatch.setattr(delimited, "BLOCK_SIZE", 40)
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -133,7 +137,21 @@ def test_refusals_name_the_cause(read, text, options, message):
         ("a,b\n1.234,2.5\n", {"decimal": ","}, [1.234]),
         ("a,b\n01/02/2024,x\n", {"dates": "mdy"}, [pd.Timestamp("2024-01-02")]),
         ("a,b\n5%,x\n$7,x\n1 2,x\n", {"numbers": ["A"]}, [5, 7, None]),
-        ("a,b\n1.0,x\n1,x\n007,x\n.50,x\n", {"categories": ["a"]}, ["1", "1", "007", "0.5"]),
+        ("a,b\n1.0,x\n1,x\n007,x\n.50,x\n", {"categories": ["a"]}, ["1.0", "1", "007", ".50"]),
+        ("a,b\n0031,x\n031,x\n31,x\n", {}, ["0031", "031", "31"]),
+        ("a,b\n01,x\n09,x\n12,x\n", {}, [1, 9, 12]),
+        ("a,b\n063,x\n41,x\n57,x\n58,x\n", {}, [63, 41, 57, 58]),
+        ("a,b\nNA,x\nEU,x\n?,x\n", {"categories": ["a"]}, ["NA", "EU", None]),
+        ("a,b\nNA,x\nEU,x\n", {"categories": ["a"], "missing": ["a=NA"]}, [None, "EU"]),
+        ("a,b\nNA,x\n3,x\n", {"categories": ["a"]}, [None, "3"]),
+        ("a,b\nNA,x\nEU,x\n", {}, [None, "EU"]),
+        ("a,b\nTRUE,x\nfalse,x\nTrue,x\n0,x\n", {}, [1, 0, 1, 0]),
+        ("a,b\n#NULL!,x\n#DIV/0!,x\n#VALUE!,x\n2,x\n", {}, [None, None, None, 2]),
+        ("a,b\n<18,x\n18-65,x\n>65,x\n", {}, ["<18", "18-65", ">65"]),
+        ("a,b\n1 days 01:00:00,x\n0 days 00:00:30,x\n", {}, [90000, 30]),
+        ("a,b\n9999-12-31,x\n", {}, [datetime.datetime(9999, 12, 31)]),
+        ("#,a\n1,5\n2,6\n", {}, [5, 6]),
+        ("# made by the registry\n#,a\n1,5\n", {}, [5]),
         ("a,b\n0.0,x\n0,x\n10,x\n", {"missing": ["a=0"]}, [None, None, 10]),
         ("a;b\n-200,0;x\n1,5;x\n", {"missing": ["-200"]}, [None, 1.5]),
         ("x,y\na,b\n1,2\n", {"header_line": 2}, [1]),
@@ -156,6 +174,8 @@ def test_values(read, text, options, values):
         ("true false", [], ["true", "false"]),
         ("1.0 0 4", ["1,2,3,4=disease", "0=healthy"], ["disease", "healthy", "disease"]),
         ("0 0 0 2", ["1,2=disease"], ["0", "0", "0", "disease"]),
+        ("<50 >=50", [], ["<50", ">=50"]),
+        ("TRUE false", ["true=ill", "FALSE=well"], ["ill", "well"]),
         ("<=50K >50K", ["<=50K=0", ">50K=1"], [0, 1]),
     ],
 )
@@ -165,6 +185,42 @@ def test_labels(read, cells, labels, expected):
     assert [(type(y), y) for y in table.y.tolist()] == [(type(y), y) for y in expected]
     assert len(table.X) == len(expected)
     assert "Rows left out for having no label: 1." in table.notes
+
+
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
+def test_laboratory_results_lie_just_beyond_their_limit(read, separator, mark):
+    results = ["<-2", "-2", "<0", "0", "<0.01", "0.01", "< 5", "≤5", "≥ 50", ">50", "50.1"]
+    text = "".join(f"{result.replace('.', mark)}{separator}x\n" for result in results)
+    values = read(f"a{separator}b\n{text}").X["a"].to_numpy(np.float32)
+    assert (np.diff(values) > 0).all()
+    np.testing.assert_allclose(values, [-2, -2, 0, 0, 0.01, 0.01, 5, 5, 50, 50, 50.1], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "form", ["25/07/{}", "7/25/{}", "25.07.{} 10:45", "25-Jul-{}", "25JUL{}", "July 25, {} 10:45"]
+)
+def test_two_digit_years_have_a_fixed_century(read, form):
+    years = [2000, 2029, 1930, 1945, 1968, 1999]
+    dates = read("a;b\n" + "".join(f"{form.format(str(y)[2:])};x\n" for y in years)).X["a"]
+    assert dates.dt.date.tolist() == [datetime.date(year, 7, 25) for year in years]
+
+
+def test_prediction_takes_the_decimal_mark_of_training_unless_cells_prove_another(read, save):
+    reading = read("a\tb\n1.234,5\tx\n").reading
+    for cells, values in ("8.500 7.250", [8500, 7250]), ("8.500 7.25", [8.5, 7.25]):
+        path = save("a\tb\n" + "".join(f"{cell}\tx\n" for cell in cells.split()))
+        assert next(read_blocks(path, reading, {"a": "number"})).X["a"].tolist() == values
+
+
+def test_errors_at_prediction_name_every_absent_column_and_no_option_for_training(save):
+    def refusal(kinds):
+        with pytest.raises(ValueError) as raised:
+            next(read_blocks(save("a,b\nx,y\n"), Reading(), kinds))
+        return str(raised.value)
+
+    assert "no column 'c' or 'd'" in refusal(dict.fromkeys("acd", "number"))
+    assert re.findall(r"--\w+", refusal({"a": "number"})) == ["--missing", "--number"]
+    assert re.findall(r"--\w+", refusal({"a": "date"})) == ["--missing"]
 
 
 def test_doubtful_categories_are_noted(read):
@@ -195,7 +251,7 @@ def test_prediction_reads_columns_as_training_did(read, save):
     kinds = {"age": "number", "ward": "category", "seen": "date"}
     (block,) = read_blocks(save("SEEN;Ward ;id;Age\n02/03/2024;1.0;7;0\n"), reading, kinds)
     assert list(block.X) == list(kinds)
-    assert block.X.iloc[0].tolist()[1:] == ["1", pd.Timestamp("2024-03-02")]
+    assert block.X.iloc[0].tolist()[1:] == ["1.0", pd.Timestamp("2024-03-02")]
     assert block.X["age"].isna().all()
     (block,) = read_blocks(save(CLEAN.replace("yes", "")), reading, kinds)
     assert len(block.X) == 3
@@ -223,8 +279,8 @@ def test_parquet(tmp_path):
         "n": [np.nan, 2],
         "money": [1.5, np.nan],
         "text": pd.Categorical(["a", None]),
-        "code": pd.Categorical(["1", "2"]),
-        "flag": pd.Categorical(["True", None]),
+        "code": pd.Categorical(["1.0", "2"]),
+        "flag": [1, np.nan],
         "day": np.array(["2024-03-01", "NaT"], "datetime64[us]"),
         "nothing": [np.nan, np.nan],
     }

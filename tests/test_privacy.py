@@ -124,7 +124,11 @@ def test_every_draw_is_charged_and_the_budget_then_refuses(trained):
         ("private", {"epsilon": "1"}, "must be numbers"),
         ("private", {"epsilon": 1, "delta": 0}, "delta must be"),
         ("private", {"epsilon": 1, "schema": Schema((Column("age"),), (0, 1))}, "bounds of"),
-        ("private", {"epsilon": 1, "schema": replace(PUBLIC, classes=(0,))}, "two (or more )?classes"),
+        (
+            "private",
+            {"epsilon": 1, "schema": replace(PUBLIC, classes=(0,))},
+            "two (or more )?classes",
+        ),
     ],
 )
 def test_a_run_that_cannot_be_private_refuses(method, settings, cause):

@@ -136,7 +136,7 @@ def test_the_report_computes_speed_up_and_efficiency(tmp_path, name, gains):
 
 
 def test_sorted_files_of_any_format_give_the_same_accuracy(tmp_path, monkeypatch):
-    monkeypatch.setattr("drf_flower.table.sources.BLOCK_SIZE", 2**13)
+    monkeypatch.setattr("drf_flower.table.delimited.BLOCK_SIZE", 2**13)
     monkeypatch.setattr(sources, "_BLOCK_CELLS", 2**10)
     X, y = Synthetic(12, 3).rows(range(900))
     matrix = np.column_stack([y, X.round(2)])[y.argsort()]
@@ -153,7 +153,7 @@ def test_sorted_files_of_any_format_give_the_same_accuracy(tmp_path, monkeypatch
 
 
 def test_categories_of_late_blocks_are_learnt(tmp_path, monkeypatch):
-    monkeypatch.setattr("drf_flower.table.sources.BLOCK_SIZE", 2**10)
+    monkeypatch.setattr("drf_flower.table.delimited.BLOCK_SIZE", 2**10)
     frame = pd.DataFrame({"town": np.repeat(["Ulm", "Bonn", "Kiel"], 400), "n": 1})
     frame.assign(y=frame.town + "er").to_csv(tmp_path / "t.csv", index=False)
     assert run(f"strong --trees 3 --file {tmp_path}/t.csv --target y", tmp_path)["accuracy"] == 1

@@ -14,7 +14,7 @@ from drf_flower.table.reading import parse_reading
 if TYPE_CHECKING:
     from drf_flower.federation.policy import SitePolicy
 
-File = Annotated[Path, Argument(help="A CSV, TSV or Parquet file.")]
+File = Annotated[Path, Argument(help="A CSV, Parquet, Excel, ODS, SPSS, Stata or SAS file.")]
 Model = Annotated[Path, Argument(help="A model file, such as a run's model.drf.")]
 
 StudyFile = Annotated[

@@ -97,6 +97,7 @@ def _as_in_training(schema: Schema, given: Reading) -> Reading:
     trained, defaults = schema.reading or Reading(), asdict(Reading())
     changes = {name: value for name, value in asdict(given).items() if value != defaults[name]}
     changes["numbers"] = trained.numbers + given.numbers
+    changes["categories"] = tuple(c.name for c in schema.columns if "NA" in c.categories)
     changes["missing"] = trained.missing | {
         name: trained.missing.get(name, ()) + markers for name, markers in given.missing.items()
     }

@@ -14,7 +14,7 @@ from drf_flower.study import Study
 from drf_flower.table.columns import Label, as_text, sorted_categories
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import ParsedTable, read_table
-from drf_flower.table.reading import Reading, fold
+from drf_flower.table.reading import Reading, common_styles, fold
 
 MAX_SITES = 1000
 _PARTITIONS_TAKING = {
@@ -29,7 +29,7 @@ class SiteFiles(msgspec.Struct, frozen=True):
 
     Args:
         split: Each site's rows.
-        reading: The study's, with the order of dates if all files show the same.
+        reading: The study's, with the decimal mark and order of dates if all files show the same.
         notes: What the reader skipped or assumed.
         classes: By site, every label that it holds, however rare.
         warnings: About sites whose labels differ.
@@ -106,10 +106,9 @@ def _divided(study: Study, tables: Mapping[str, ParsedTable]) -> SiteFiles:
     else:
         split = Split.of_sites(sites, task.name, study.seed)
     classes = {name: tuple(task.count_labels(y)) for name, (_, y) in sites.items()}
-    date_orders = {table.reading.dates for table in tables.values()} - {None}
     return SiteFiles(
         split,
-        replace(study.reading, dates=date_orders.pop() if len(date_orders) == 1 else None),
+        replace(study.reading, **common_styles(table.reading for table in tables.values())),
         [f"{name}: {note}" for name, table in tables.items() for note in table.notes],
         classes if any(classes.values()) else {},
         [] if division else _label_warnings(classes),  # dealt rows differ by design

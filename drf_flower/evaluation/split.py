@@ -13,6 +13,7 @@ from drf_flower.compiled import Array
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.seeds import derive_seed
 from drf_flower.study import Division
+from drf_flower.table.categories import stack_tables
 from drf_flower.table.columns import Label, as_text
 from drf_flower.table.encoding import match_names
 from drf_flower.table.reading import fold
@@ -31,7 +32,7 @@ def pool(pairs: Iterable[Pair]) -> Pair:
     tables, targets = zip(*pairs, strict=True)
     spelling = {fold(name): name for X in tables for name in X.columns}
     renamed = [X.rename(columns=lambda name: spelling[fold(name)]) for X in tables]
-    return pd.concat(renamed, ignore_index=True), pd.concat(targets, ignore_index=True)
+    return stack_tables(renamed), pd.concat(targets, ignore_index=True)
 
 
 def _column(X: pd.DataFrame, name: str) -> str:

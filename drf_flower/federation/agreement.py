@@ -8,10 +8,11 @@ import msgspec
 
 from drf_flower.federation.protocol import Description
 from drf_flower.schema import Schema
-from drf_flower.table.columns import Column, Features, Label, sorted_categories
+from drf_flower.table.categories import join_categories
+from drf_flower.table.columns import Column, Features, Label
 from drf_flower.table.encoding import match_names
-from drf_flower.table.labels import positions, sorted_classes
-from drf_flower.table.reading import Reading, fold
+from drf_flower.table.labels import join_classes, positions
+from drf_flower.table.reading import Reading, common_styles, fold
 from drf_flower.tasks.task import Task
 
 
@@ -39,7 +40,7 @@ def _aligned(names: list[str], named: bool, told: Description, optional: set[str
             n for n, at in zip(names, places, strict=True) if at is None and n not in optional
         ]
         if lacking:
-            raise ValueError(f"it lacks the column {lacking[0]!r}")
+            raise ValueError(f"it lacks the column {' and '.join(map(repr, lacking))}")
     silent = {*told.blank, *told.withheld}
     return [
         None if at is None or told.columns[at].name in silent else told.columns[at] for at in places
@@ -52,6 +53,7 @@ def _common_reading(readings: list[Reading]) -> Reading | None:
         return None
     first, *others = map(msgspec.structs.asdict, readings)
     common = {name: value for name, value in first.items() if all(o[name] == value for o in others)}
+    common |= common_styles(readings)
     missing: dict[str, tuple[str, ...]] = {}
     for reading in readings:
         for column, markers in reading.missing.items():
@@ -110,14 +112,15 @@ def agree(
         n_withheld, everywhere = withheld[fold(name)], present[fold(name)] >= len(fitting)
         if named and n_withheld and (2 * n_withheld >= len(fitting) or not everywhere):
             notes.append(f"Column {name!r} is left out: it looks like an identifier or free text.")
+        elif kinds[at] == "category":
+            columns.append(join_categories(name, held))
         else:
-            categories = sorted_categories(text for column in held for text in column.categories)
-            columns.append(Column(name, kinds[at], categories))
+            columns.append(Column(name, kinds[at]))
     known = {*map(fold, names), *withheld}
     for site, told in descriptions.items():
         extra = [name for name in _names(told) if fold(name) not in known]
         if extra and named and told.named and site not in misfits:
             notes.append(f"Column {extra[0]!r} of site {site} is not used: other sites lack it.")
     features = Features(columns=tuple(columns), named=named, reading=reading)
-    classes = sorted_classes(declared or (label for told in fitting for label in told.classes))
+    classes = join_classes([declared] if declared else (told.classes for told in fitting))
     return Schema.of(features, task(classes)), misfits, notes

@@ -40,6 +40,9 @@ feature_names_in_ : ndarray of shape (n_features_in_,)
     Their names. Only a forest that was trained on named columns has it.
 feature_importances_ : ndarray of shape (n_features_in_,)
     Each feature's share of the decrease in impurity, averaged over trees.
+grouping_columns_ : frozenset of str
+    The columns of categories by which the rows of `fit` were grouped, as pooled sites' rows are.
+    Prediction takes a batch of one new value in them for a new group, and not for a mistake.
 forest_ : Forest
     The trees and their schema, as a model file holds them.
 federation_ : Federation

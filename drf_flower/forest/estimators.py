@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning, NotFittedError
-from sklearn.utils import check_random_state
+from sklearn.utils import check_consistent_length, check_random_state
 
 from drf_flower.checks import check_count
 from drf_flower.compiled import Array
@@ -33,6 +33,7 @@ from drf_flower.table.encoding import (
     encode,
     in_schema_order,
 )
+from drf_flower.table.unknown import grouping_columns, refuse_unknown_columns
 from drf_flower.tasks.classification import Classification
 from drf_flower.tasks.regression import Regression
 from drf_flower.tasks.task import Combiner, Task
@@ -76,6 +77,7 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
         schema = Schema.of(describe_features(table), task)
+        self.grouping_columns_ = grouping_columns(schema, table)
         counted = slice(None) if weights is None or weights.all() else weights != 0
         if voting == "wv":
             held = stratified_places(targets, derive_seed("hold-out", int(seed))) < HELD_OUT_SHARE
@@ -110,6 +112,7 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         forest = self._fitted()
         schema = forest.schema
         table = in_schema_order(schema, as_table(X), type(self).__name__)
+        refuse_unknown_columns(schema, table, getattr(self, "grouping_columns_", ()))
         step = max(_BLOCK_CELLS // max(table.shape[1], schema.width), 2048)
         if len(table) <= 2 * step:
             return finish(forest.outputs(encode(schema, table), self.n_jobs))
@@ -222,6 +225,16 @@ class RandomForestClassifier(ClassifierMixin, _ForestEstimator):  # type: ignore
         """The most probable label for each row of `X`; on a tie, the first in `classes_`."""
         winners = self._outputs(X, lambda shares: shares.argmax(axis=1))
         return np.asarray(self.classes_[winners])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the rows of `X` that get their label in `y`, however that is spelled.
+
+        `sample_weight` has a weight for each row.
+        """
+        winners = self._outputs(X, lambda shares: shares.argmax(axis=1))
+        truth = self._fitted().schema.task.encode(y)
+        check_consistent_length(winners, truth, sample_weight)
+        return float(np.average(winners == truth, weights=sample_weight))
 
 
 class RandomForestRegressor(RegressorMixin, _ForestEstimator):  # type: ignore[misc]

@@ -227,7 +227,7 @@ class PublicTable:
                     cells[:] = np.nan
                 elif column.kind == "category":
                     texts = self.schema.columns[at].categories
-                    codes = np.array([*(column.codes.get(text, np.nan) for text in texts), np.nan])
+                    codes = np.array([*map(column.code, texts), None], np.float64)
                     cells[:] = codes[np.nan_to_num(cells, nan=-1).astype(np.intp)]
             return values, labels[labels >= 0]
 

@@ -11,7 +11,8 @@ from drf_flower.forest.model import Forest
 from drf_flower.forest.trees import Trees
 from drf_flower.scaling.ranks import Ranks
 from drf_flower.scaling.worker import Worker
-from drf_flower.table.encoding import encode
+from drf_flower.table.encoding import as_table, encode, in_schema_order
+from drf_flower.table.unknown import refuse_unknown_columns
 
 if TYPE_CHECKING:
     from drf_flower.forest.estimators import Estimator
@@ -52,8 +53,10 @@ class DistributedForest:
 
     def predict_proba(self, X: Any) -> Array:
         """The outputs for `X`, by voting: all ranks pass the same rows, and all get the answer."""
-        values = encode(self.schema, X)
+        table = in_schema_order(self.schema, as_table(X), "the forest")
+        values = encode(self.schema, table)
         require_same(self._worker.ranks, "to score rows of its own, use gather()", values)
+        refuse_unknown_columns(self.schema, table)
         return self.vote(values)
 
     def predict(self, X: Any) -> Array:

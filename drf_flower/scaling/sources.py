@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from drf_flower.compiled import Array
 from drf_flower.scaling.worker import Worker
 from drf_flower.schema import Schema
-from drf_flower.table.columns import Column, sorted_categories
+from drf_flower.table.categories import join_categories
+from drf_flower.table.columns import Column
 from drf_flower.table.encoding import describe_columns, encode
 from drf_flower.table.files import read_blocks
 from drf_flower.table.reading import Reading
@@ -138,17 +139,16 @@ def _convert(
     path: Path, reading: Reading, task: type[Task], folder: Path
 ) -> tuple[Schema, list[int], list[str]]:
     """Write a file's rows as encoded blocks. Returns their schema, their starts and notes."""
-    categories: dict[str, set[str]] = {}
+    categories: dict[str, list[Column]] = {}
     for table in read_blocks(path, reading):
         columns = describe_columns(table.X)
         for column in columns:
             if column.kind == "category":
-                categories.setdefault(column.name, set()).update(column.categories)
+                categories.setdefault(column.name, []).append(column)
         if not categories:
             break
-    schema = Schema(
-        tuple(replace(c, categories=sorted_categories(categories.get(c.name, ()))) for c in columns)
-    )
+    joined = {name: join_categories(name, parts, True) for name, parts in categories.items()}
+    schema = Schema(tuple(joined.get(column.name, column) for column in columns))
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700, parents=True)
     starts, y = [0], []
@@ -172,7 +172,7 @@ def open_file(
 
     Args:
         worker: This rank.
-        path: A .npy matrix, or a CSV or Parquet file, which only rank 0 parses.
+        path: A .npy matrix, or a file of any other format, which only rank 0 parses.
         reading: How it is read.
         task: What its target is.
         scratch: A folder for the parsed rows, which is removed afterwards.

@@ -10,6 +10,7 @@ import msgspec
 from drf_flower.checks import refuse_past
 from drf_flower.limits import MAX_CATEGORIES, MAX_COLUMNS
 from drf_flower.table.reading import Kind, Reading
+from drf_flower.table.spelling import Spellings
 
 Label = bool | int | float | str
 
@@ -47,6 +48,7 @@ class Column(
         kind: "number", "category" or "date". A date, and so its bounds, counts days since 1970.
         categories: The texts that a column of categories can hold, in the order of their codes.
         bounds: The least and greatest value of a number or date, where they are known.
+        ordered: Whether the categories were given in an order, which joining sites then keeps.
         unit: What a number is measured in, for people to read.
         optional: A table may lack the column, which then counts as missing.
         coded: Its numbers are codes, so a study knows none outside `bounds`.
@@ -56,6 +58,7 @@ class Column(
     kind: Kind = "number"
     categories: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None
+    ordered: bool = False
     unit: str = ""
     optional: bool = False
     coded: bool = False
@@ -68,9 +71,15 @@ class Column(
             raise ValueError(f"the bounds of column {self.name!r} must be finite, the lower first")
 
     @cached_property
-    def codes(self) -> dict[str, int]:
-        """Each category's code, which is its index in `categories`."""
-        return {category: code for code, category in enumerate(self.categories)}
+    def spellings(self) -> Spellings:
+        """Finds a category's code, which is its index in `categories`."""
+        return Spellings(self.categories)
+
+    def code(self, cell: object) -> int | None:
+        """The code of the category that `cell` stands for, or None."""
+        if isinstance(cell, str):
+            return self.spellings.find(cell)
+        return self.spellings.find(as_text(cell), is_number=True)
 
 
 class Features(

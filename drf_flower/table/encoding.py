@@ -13,14 +13,12 @@ from numpy.typing import NDArray
 
 from drf_flower.checks import refuse_past
 from drf_flower.limits import MAX_COLUMNS, MAX_ROWS
-from drf_flower.table.columns import Column, Features, as_text, sorted_categories
+from drf_flower.table.columns import Column, Features
 from drf_flower.table.reading import fold
 
 Matrix = NDArray[np.floating[Any]]
 _POSITIONS = "positions in an array"  # marks the columns of a DataFrame that was an array
 _FEW_ROWS = 32  # up to here a DataFrame is encoded cell by cell, which is quicker for so few
-# What pandas.api.types.infer_dtype calls the columns that we take as numbers.
-_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
 def as_table(X: Any) -> Any:
@@ -63,34 +61,15 @@ def _is_numeric(table: Any) -> bool:
     return isinstance(table, np.ndarray) or all(t.kind in "biuf" for t in set(table.dtypes.values))
 
 
-def _distinct(series: Any) -> tuple[NDArray[np.intp], list[str]]:
-    """Each cell's index among the distinct texts, or -1 if it is missing."""
-    codes, distinct = series.array.factorize()
-    return codes, [as_text(value) for value in distinct.tolist()]
-
-
-def _describe(name: str, series: Any, min_rows: int) -> Column:
-    import pandas as pd
-
-    holds = pd.api.types.infer_dtype(series)
-    if holds in _NUMBERS or holds.startswith("timedelta"):
-        return Column(name)
-    if holds.startswith("date"):
-        return Column(name, "date")
-    codes, texts = _distinct(series)
-    if min_rows > 1:
-        counts = np.bincount(codes[codes >= 0], minlength=len(texts))
-        texts = [text for text, count in zip(texts, counts, strict=True) if count >= min_rows]
-    return Column(name, "category", sorted_categories(texts))
-
-
 def describe_columns(table: Any, min_rows: int = 1) -> tuple[Column, ...]:
     """The name and kind of each column of `table`, and the categories with `min_rows` rows."""
     names = names_of(table) or [f"x{at}" for at in range(table.shape[1])]
     if _is_numeric(table):
         return tuple(map(Column, names))
+    from drf_flower.table.series import describe_series
+
     columns = zip(names, table.items(), strict=True)
-    return tuple(_describe(name, series, min_rows) for name, (_, series) in columns)
+    return tuple(describe_series(name, series, min_rows) for name, (_, series) in columns)
 
 
 def describe_features(table: Any) -> Features:
@@ -138,35 +117,15 @@ def in_schema_order(schema: Features, table: Any, owner: str) -> Any:
     if names == schema.names:
         return table
     places = match_names(schema.names, names)
-    for column, at in zip(schema.columns, places, strict=True):
-        if at is None and not column.optional:
-            raise ValueError(f"column {column.name!r} is missing")
+    columns = zip(schema.columns, places, strict=True)
+    if absent := [repr(c.name) for c, at in columns if at is None and not c.optional]:
+        noun, verb = ("columns", "are") if len(absent) > 1 else ("column", "is")
+        raise ValueError(f"{noun} {', '.join(absent)} {verb} missing")
     if None in places:
         by_place = table.set_axis(range(len(names)), axis=1)
         filled = by_place.reindex(columns=[-1 if at is None else at for at in places])
         return filled.set_axis(schema.names, axis=1)
     return table.iloc[:, places]
-
-
-def _encode_column(column: Column, series: Any) -> Any:
-    import pandas as pd
-
-    if column.kind == "category":
-        codes, texts = _distinct(series)
-        return np.array([*(column.codes.get(text, np.nan) for text in texts), np.nan])[codes]
-    kind = series.dtype.kind
-    try:
-        if column.kind == "date" and kind not in "iuf":
-            dates = pd.to_datetime(series, utc=True, format="ISO8601")
-            series = (dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
-        elif kind == "m":
-            series = series.dt.total_seconds()
-        elif kind in "Mc":
-            raise TypeError
-        return series.to_numpy(dtype=np.float64, na_value=np.nan)
-    except (TypeError, ValueError):
-        # The message shows no cell, because a site may pass it on.
-        raise ValueError(f"column {column.name!r} holds a value that is no {column.kind}") from None
 
 
 def _encode_frame(schema: Features, frame: Any) -> Matrix:
@@ -177,13 +136,15 @@ def _encode_frame(schema: Features, frame: Any) -> Matrix:
             for at, cells in enumerate(frame.to_numpy(dtype=object).T.tolist()):
                 if (column := schema.columns[at]).kind == "category":
                     cells = [
-                        None if cell is None or cell != cell else column.codes.get(as_text(cell))
+                        None if cell is None or cell != cell else column.code(cell)
                         for cell in cells
                     ]
                 values[:, at] = cells
             return values
+    from drf_flower.table.series import encode_series
+
     for at, (_, series) in enumerate(frame.items()):
-        values[:, at] = _encode_column(schema.columns[at], series)
+        values[:, at] = encode_series(schema.columns[at], series, schema.reading)
     return values
 
 

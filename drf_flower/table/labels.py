@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from drf_flower.checks import refuse_past
 from drf_flower.limits import MAX_CLASSES
 from drf_flower.table.columns import Label, as_text
+from drf_flower.table.spelling import Spellings, merge_spellings, plain_spelling
 
 # Whole numbers are taken for prices or scores if there are over _MANY_VALUES of them, with gaps,
 # and over _SINGLES_SHARE occur once. Class numbers can look so at a small site, so numbers that
@@ -36,12 +37,22 @@ def _vector(y: Any) -> Any:
     return vector
 
 
+def join_classes(sources: Iterable[Iterable[Label]]) -> tuple[Label, ...]:
+    """The distinct labels of all `sources`, in order. If some are text, all are taken as text."""
+    held = [set(labels) for labels in sources]
+    distinct = set().union(*held)
+    if not any(isinstance(label, str) for label in distinct):
+        return tuple(np.sort(np.array(list(distinct))).tolist())
+    texts = [set(map(as_text, labels)) for labels in held]
+    every_text = set().union(*texts)
+    if all(plain_spelling(text).removeprefix("-").isdecimal() for text in every_text):
+        texts = [{text} for text in every_text]  # among class numbers, 1.0 beside 1 is no code
+    return tuple(sorted(set(merge_spellings(texts).values())))
+
+
 def sorted_classes(labels: Iterable[Label]) -> tuple[Label, ...]:
-    """The distinct `labels` in order. If some are text, all are taken as text."""
-    distinct = set(labels)
-    if any(isinstance(label, str) for label in distinct):
-        return tuple(sorted(set(map(as_text, distinct))))
-    return tuple(np.sort(np.array(list(distinct))).tolist())
+    """The distinct `labels` of one table, in order."""
+    return join_classes([labels])
 
 
 def _looks_continuous(classes: NDArray[Any], codes: NDArray[Any]) -> bool:
@@ -88,9 +99,11 @@ def factorize(y: Any) -> tuple[NDArray[Any], NDArray[np.int32]]:
 
 def positions(classes: Sequence[Label], labels: Sequence[Label]) -> NDArray[np.int32]:
     """The index of each of `labels` among `classes`, matched by value or spelling, or -1."""
-    index: dict[Label, int] = {as_text(label): at for at, label in enumerate(classes)}
-    index |= {label: at for at, label in enumerate(classes)}  # True is 1
-    indices = [index.get(label, index.get(as_text(label), -1)) for label in labels]
+    spellings = Spellings(list(map(as_text, classes)))
+    index: dict[Label, int | None] = {label: at for at, label in enumerate(classes)}  # True is 1
+    for label in set(labels).difference(index):
+        index[label] = spellings.find(as_text(label), is_number=not isinstance(label, str))
+    indices = [-1 if (at := index[label]) is None else at for label in labels]
     return np.array(indices, dtype=np.int32)
 
 

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -24,6 +24,7 @@ class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         dates: Whether the day or the month comes first, for cells that read both ways.
         encoding: The text encoding.
         header_line: The line that names the columns, counted from 1.
+        sheet: The sheet of a workbook, by name or by number from 1.
     """
 
     target: str | None = None
@@ -37,16 +38,29 @@ class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     dates: Literal["dmy", "mdy"] | None = None
     encoding: str = "utf-8"
     header_line: int | None = None
+    sheet: str | None = None
 
     def markers(self, column: str) -> tuple[str, ...]:
         """The cells that stand for a missing value in `column`."""
         keys = ("*", fold(column))
         return sum((cells for name, cells in self.missing.items() if fold(name) in keys), ())
 
+    def forces_number(self, column: str) -> bool:
+        """Whether `column` is read as numbers whatever it holds."""
+        return fold(column) in map(fold, self.numbers)
+
 
 def fold(name: str) -> str:
     """The key under which a column's `name` matches: letter case and stray spaces are ignored."""
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+
+
+def common_styles(readings: Iterable[Reading]) -> dict[str, Any]:
+    """`decimal` and `dates`, each as those of `readings` that have it agree, or else None."""
+    styles = [(reading.decimal, reading.dates) for reading in readings]
+    shown = ({pair[at] for pair in styles} - {None} for at in range(2))
+    decimal, dates = (values.pop() if len(values) == 1 else None for values in shown)
+    return {"decimal": decimal, "dates": dates}
 
 
 def parse_reading(
@@ -62,6 +76,7 @@ def parse_reading(
     dates: str | None = None,
     encoding: str | None = None,
     header_line: int | None = None,
+    sheet: str | None = None,
 ) -> Reading:
     """A Reading from options as users type them. An empty one counts as not given.
 
@@ -77,6 +92,7 @@ def parse_reading(
         dates: "dmy" or "mdy".
         encoding: The text encoding, by default UTF-8.
         header_line: The line that names the columns, counted from 1.
+        sheet: The sheet of a workbook, by name or by number from 1.
     """
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
     if separator and (len(separator) != 1 or not separator.isascii() or separator in '"\r\n'):
@@ -99,6 +115,7 @@ def parse_reading(
         "dates": dates,
         "encoding": encoding,
         "header_line": header_line,
+        "sheet": sheet,
     }
     return msgspec.convert({name: value for name, value in options.items() if value}, Reading)
 

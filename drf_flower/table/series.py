@@ -1,0 +1,102 @@
+"""One column of a DataFrame, described and encoded. Its text follows the rules for files' cells.
+
+No message here shows a cell, because a site may pass it on.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from drf_flower.table import cells
+from drf_flower.table.columns import Column, as_text, sorted_categories
+from drf_flower.table.reading import Reading
+from drf_flower.table.spelling import merge_spellings
+
+# What pandas.api.types.infer_dtype calls the columns that we take as numbers.
+_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+_CONVERTERS = {"number": "pd.to_numeric", "date": "pd.to_datetime"}
+
+
+def distinct_values(series: Any) -> tuple[NDArray[np.intp], list[Any]]:
+    """Each cell's index among the distinct values of `series`, or -1 if missing, and those."""
+    indices, values = series.array.factorize()
+    return indices, values.tolist()
+
+
+def _as_cells(indices: NDArray[np.intp], values: list[Any]) -> pa.ChunkedArray:
+    """The column as a file would hold it."""
+    texts = cells.clean(pa.chunked_array([list(map(as_text, values))], pa.string()))
+    return texts.take(pa.array(indices, mask=indices < 0))
+
+
+def describe_series(name: str, series: Any, min_rows: int) -> Column:
+    """The column `series`, called `name`, with the categories that have `min_rows` rows."""
+    holds = pd.api.types.infer_dtype(series)
+    if holds in _NUMBERS or holds.startswith("timedelta"):
+        return Column(name)
+    if holds.startswith("date"):
+        return Column(name, "date")
+    declared = holds == "categorical"
+    ordered = declared and bool(series.cat.ordered)
+    if ordered:
+        indices, values = series.cat.codes.to_numpy(), series.cat.categories.tolist()
+    else:
+        indices, values = distinct_values(series)
+    if not declared and (kind := cells.infer_kind(_as_cells(indices, values))) != "category":
+        return Column(name, kind)
+    texts = list(map(as_text, values))
+    merged, missing = merge_spellings([texts]), set(() if declared else cells.MISSING_BUT_NA)
+    rows: dict[str, int] = {}
+    counts = np.bincount(indices + np.intp(1), minlength=len(texts) + 1)[1:]
+    for text, count in zip(texts, counts.tolist(), strict=True):
+        if text.strip() not in missing:
+            rows[merged[text]] = rows.get(merged[text], 0) + count
+    kept = tuple(text for text, count in rows.items() if min_rows == 1 or count >= min_rows)
+    return Column(name, "category", kept if ordered else sorted_categories(kept), ordered=ordered)
+
+
+def encode_series(column: Column, series: Any, reading: Reading | None) -> Any:
+    """The cells of `series` as the floats of `column`. `reading` is that of training, if any."""
+    if column.kind == "category":
+        indices, values = distinct_values(series)
+        return np.array([*map(column.code, values), None], np.float64)[indices]
+    held = series.dtype.kind
+    with suppress(TypeError, ValueError, OverflowError):  # what is left is read as text
+        if held == "m" or (held == "O" and pd.api.types.infer_dtype(series) == "timedelta"):
+            if column.kind == "number":
+                return pd.to_timedelta(series).dt.total_seconds().to_numpy(float, na_value=np.nan)
+        elif column.kind == "date" and held not in "iuf":
+            dates = pd.DatetimeIndex(pd.to_datetime(series, utc=True, format="ISO8601"))
+            return cells.to_days(dates.tz_localize(None).to_numpy())
+        elif held not in "Mc":
+            return series.to_numpy(dtype=np.float64, na_value=np.nan)
+    return _parse(column, _as_cells(*distinct_values(series)), reading or Reading())
+
+
+def _parse(column: Column, text: pa.ChunkedArray, reading: Reading) -> NDArray[np.float64]:
+    kind, text = column.kind, cells.clean(text, reading.markers(column.name))
+    text = cells.without_placeholders(text)
+    if kind == "number" and (seconds := cells.to_seconds(text)) is not None:
+        return seconds
+    proven, two_ways = cells.styles(text, kind)
+    style = max(proven) if proven else reading.decimal if kind == "number" else reading.dates
+    if not style and two_ways and (kind == "date" or cells.plain_numbers(text) is None):
+        raise ValueError(
+            f"column {column.name!r} holds a {kind} that can be read two ways: "
+            f"convert it with {_CONVERTERS[kind]}"
+        )
+    forced = reading.forces_number(column.name)
+    if kind == "date":
+        values = cells.to_days(cells.to_dates(text, style or "dmy"))
+    else:
+        values = cells.to_numbers(text, style or ".", forced)
+    if not forced and (np.isnan(values) & text.is_valid().to_numpy()).any():
+        raise ValueError(
+            f"column {column.name!r} holds a value that is no {kind}: correct it, or, to train "
+            'on categories, convert the column with .astype("category")'
+        )
+    return values
