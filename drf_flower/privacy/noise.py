@@ -10,6 +10,8 @@ from drf_flower.compiled import Array
 
 _LARGEST_EPSILON = 100.0  # OpenDP's accounting overflows on much larger ones
 _ROUND_UP = 1 + 1e-12  # so that floating-point error can only add noise
+# A scale is rounded up to this many bits, since OpenDP draws faster with small exact fractions.
+_SCALE_BITS = 12
 # A sum of h discrete Gaussians of scale σ ≥ 1/2 is not quite one itself. Over d values it is
 # ε²/2-zCDP for ε = sensitivity / (σ √h) + τ √d, where τ = 10 Σ exp(-2π²σ² k / (k + 1)) over k from
 # 1 to h - 1 (Kairouz, Liu and Steinke 2021, Proposition 14). From this σ on, τ is under h × 1e-67,
@@ -48,7 +50,8 @@ def _apply(mechanism: Any, exact: Array) -> Array:
 
 
 def _scale(sensitivity: float, rho: float) -> float:
-    return _ROUND_UP * sensitivity / math.sqrt(2 * rho)
+    fraction, exponent = math.frexp(_ROUND_UP * sensitivity / math.sqrt(2 * rho))
+    return math.ldexp(math.ceil(fraction * 2**_SCALE_BITS), exponent - _SCALE_BITS)
 
 
 def gaussian(exact: Array, sensitivity: float, rho: float) -> Array:
