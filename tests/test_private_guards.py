@@ -78,9 +78,14 @@ def test_a_study_that_renames_the_site_gets_no_new_budget(tmp_path):
     assert "privacy budget" in reply(site, count(0.01), PUBLIC).reason
 
 
-@pytest.mark.parametrize(("method", "step"), [("private", 4), ("all", 2)])
-def test_a_site_killed_between_charging_and_storing_resumes(method, step, tmp_path, monkeypatch):
-    hospitals = Hospitals(tmp_path, method, rows=TABLES[0], epsilon=1, schema=PUBLIC)
+@pytest.mark.parametrize(
+    ("method", "step", "honest"), [("private", 4, 1), ("private", 4, 3), ("all", 2, 1)]
+)
+def test_a_site_killed_between_charging_and_storing_resumes(
+    method, step, honest, tmp_path, monkeypatch
+):
+    settings = {"epsilon": 1, "schema": PUBLIC, "honest_sites": honest}
+    hospitals = Hospitals(tmp_path, method, rows=TABLES[0], **settings)
 
     def start():
         budget = {"budget": (1.0, 1e-6), "schema": PUBLIC}

@@ -68,7 +68,7 @@ class Query(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fie
     """
 
     trees: Trees
-    rho: Annotated[float, msgspec.Meta(ge=_LEAST_RHO, le=1e9)]
+    rho: Annotated[float, msgspec.Meta(gt=0, le=1e9)]
     by_class: bool = True
     model: Trees | None = None
     bias: tuple[float, ...] = ()
@@ -97,6 +97,7 @@ class Query(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fie
 
     def check(self, schema: Schema) -> None:
         """Raise ValueError unless `release` is safe and quick under `schema`. It reads no row."""
+        require(self.rho >= _LEAST_RHO, f"ρ is under the limit of {_LEAST_RHO:g}")
         check_size(math.prod(self.shape(schema)))
         for trees in filter(None, (self.trees, self.model)):
             check_model_size(schema, len(trees), len(trees.nodes) // 2)
