@@ -115,6 +115,21 @@ def test_other_columns_and_the_way_of_saving_do_not_matter(study):
     pd.testing.assert_frame_equal(X, conform(*pair(table), study, "it")[0])
 
 
+def test_text_in_a_dataframe_follows_the_rules_for_files(study, caplog):
+    table = clinic(1).astype(str)
+    table.loc[:30, ["chol", "sex", "ward", "seen"]] = "?"
+    pd.testing.assert_frame_equal(conform(*pair(table), study, "it")[0], read(table, study)[0])
+    assert not caplog.records
+
+
+def test_a_mapping_names_the_sheet(study):
+    with pd.ExcelWriter("site.xlsx") as book:
+        clinic(2).to_excel(book, sheet_name="old", index=False)
+        clinic(1).to_excel(book, sheet_name="new", index=False)
+    Path("map.toml").write_text('sheet = "new"')
+    assert read_for_study("site.xlsx", study, "map.toml")[0].chol.tolist() == list(clinic(1).chol)
+
+
 def test_renaming_can_swap_columns(study):
     table = clinic(1).rename(columns={"chol": "sex", "sex": "chol"})
     X, _, _ = read(table, study, 'rename = { chol = "sex", sex = "chol" }')

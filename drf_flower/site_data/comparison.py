@@ -81,11 +81,11 @@ def recoding(
             swap = mapping.line("recode", name, {unknown[0]: absent})
             lines.append(f"{swap}  # if the other codes mean the same as in the study")
         return lines
-    if not known:  # a column of numbers
+    if not known:  # a column of numbers or dates
         return [
             mapping.line("missing", name, unknown) + '  # if that means "not known"',
             mapping.line("recode", name, dict.fromkeys(unknown, "?"))
-            + "  # put a number for each ?",
+            + "  # put a value for each ?",
         ]
     recoded = {text: "?" if at is None else known[at] for text, at in guesses.items()}
     if None not in guesses.values():

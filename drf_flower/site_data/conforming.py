@@ -1,26 +1,30 @@
 """Brings a table under a study's names and values, and collects every way in which it differs."""
 
 import difflib
-import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from drf_flower.checks import Faults, require
 from drf_flower.site_data import comparison
 from drf_flower.site_data.comparison import Mismatch, listed
 from drf_flower.site_data.mapping import SiteMapping
 from drf_flower.study import Study
-from drf_flower.study_file import EPOCH
+from drf_flower.table.cells import clean, without_placeholders
 from drf_flower.table.columns import Column, as_text
 from drf_flower.table.encoding import match_names
 from drf_flower.table.labels import positions
-from drf_flower.table.reading import fold
+from drf_flower.table.reading import Reading, fold
+from drf_flower.table.series import distinct_values, encode_series
+from drf_flower.table.spelling import plain_spelling
 
 # A key of the targets' `attrs`. Mapping labels twice could swap classes, so it says they are done.
 LABELLED_FOR = "drf_flower.labels"
+_MICROSECONDS_A_DAY = 86_400e6
 _MOST_LABELS_LOST = 0.05  # of a site's rows, even if they are fewer people than the floor
 
 
@@ -148,12 +152,14 @@ class TableCheck:
         if column.kind == "category" and not column.categories:
             return cells
         if column.kind == "category":
-            texts = _replaced(
-                cells, dict(zip(column.categories, column.categories, strict=True)), True
+            codes = encode_series(column, cells, None)
+            known = pd.Series(~np.isnan(codes))
+            held = pd.Categorical.from_codes(
+                np.where(known, codes, -1).astype(int), column.categories
             )
-            known = texts.isin(column.categories)
-            self._compare_values(column, texts, known, column.categories)
-            return pd.Series(pd.Categorical(texts.where(known), column.categories))
+            strays = _written(cells.mask(known)).map(as_text, "ignore")
+            self._compare_values(column, strays.where(~known, held), known, column.categories)
+            return pd.Series(held)
         if column.kind == "date":
             return self._dates(column, cells)
         numbers = self._numbers(column, cells)
@@ -166,40 +172,38 @@ class TableCheck:
         self._compare_range(column, numbers)
         return numbers
 
+    def _parsed(self, column: Column, cells: pd.Series) -> pd.Series:
+        """`cells` as the numbers or days of `column`. Any that are neither are a mismatch."""
+        name, forced = column.name, self._study.reading.forces_number(column.name)
+        with suppress(ValueError):
+            return pd.Series(encode_series(column, cells, None)).replace([np.inf, -np.inf], np.nan)
+        cells = _written(cells, placeholders=True).map(as_text, "ignore")
+        try:
+            values = pd.Series(encode_series(column, cells, Reading(numbers=(name,))))
+        except ValueError as error:
+            self.mismatches.append(Mismatch(name, f"The {error}."))
+            return pd.Series(np.nan, cells.index)
+        texts = cells[values.isna()].value_counts()
+        if forced and values.count():
+            self.notes.append(f"Cells of {name!r} taken as missing: {texts.sum():,}.")
+            return values
+        # Forced reading drops symbols such as %, and then finds no cell to show.
+        held = texts.index.tolist() or cells.dropna().unique().tolist()
+        fault = f"Column {name!r} should hold {column.kind}s, but has {listed(held)}."
+        self.mismatches.append(
+            Mismatch(name, fault, comparison.recoding(name, held, (), self._mapping))
+        )
+        return values
+
     def _numbers(self, column: Column, cells: pd.Series) -> pd.Series:
-        name, mapping = column.name, self._mapping
-        if cells.dtype.kind == "m":
-            cells = cells.dt.total_seconds()
-        if cells.dtype.kind not in "biuf":
-            cells = cells.astype(str if cells.dtype.kind in "Mc" else object).where(cells.notna())
-        numbers = pd.to_numeric(cells, errors="coerce").astype(float)
-        numbers = numbers.where(np.isfinite(numbers))
-        texts = cells[cells.notna() & numbers.isna()].map(as_text)
-        if len(texts) and fold(name) in map(fold, self._study.reading.numbers) and numbers.count():
-            self.notes.append(f"Cells of {name!r} taken as missing: {len(texts):,}.")
-        elif len(texts):
-            held = texts.value_counts().index.tolist()
-            fault = f"Column {name!r} should hold numbers, but has {listed(held)}."
-            self.mismatches.append(
-                Mismatch(name, fault, comparison.recoding(name, held, (), mapping))
-            )
-        if name in mapping.scale:
-            numbers *= mapping.scale[name]
-        return numbers
+        return self._parsed(column, cells) * self._mapping.scale.get(column.name, 1)
 
     def _dates(self, column: Column, cells: pd.Series) -> pd.Series:
-        written = cells if cells.dtype.kind == "M" else cells.astype(object).map(str, "ignore")
-        dates = pd.to_datetime(written, utc=True, format="ISO8601", errors="coerce")
-        dates = dates.dt.tz_localize(None).dt.as_unit("us")
-        if len(texts := cells[cells.notna() & dates.isna()].map(as_text).unique().tolist()):
-            fault = f"Column {column.name!r} should hold dates, but has {listed(texts)}."
-            self.mismatches.append(
-                Mismatch(
-                    column.name, fault, [self._mapping.line("missing", column.name, texts[:12])]
-                )
-            )
-        self._compare_range(column, (dates - pd.Timestamp(EPOCH)) // pd.Timedelta(days=1))
-        return dates
+        days = self._parsed(column, cells)
+        self._compare_range(column, np.floor(days))
+        if cells.dtype.kind == "M":
+            return cells
+        return pd.Series((days * _MICROSECONDS_A_DAY).round().to_numpy().astype("datetime64[us]"))
 
     def _compare_range(self, column: Column, numbers: pd.Series) -> None:
         values = numbers.dropna()
@@ -247,19 +251,22 @@ class TableCheck:
             self._refuse_ambiguous(name, set(map(_key, cells.dropna().unique().tolist())))
             cells = _replaced(cells, labels)
         codes, distinct = cells.factorize()
-        at = positions(classes, [v if isinstance(v, bool) else _key(v) for v in distinct.tolist()])
-        at = np.where(at < 0, positions(classes, distinct.tolist()), at)
+        at = positions(classes, distinct.tolist())
+        spelled = Column(name, "category", tuple(map(as_text, classes)))
+        at = np.where(
+            at < 0, [-1 if c is None else c for c in map(spelled.code, distinct.tolist())], at
+        ).astype(int)
         y = pd.Series(np.array([*classes, None], object)[np.append(at, -1)[codes]])
         unknown = self._by_person(cells.astype(object).where(y.isna()))
         if len(unknown):
-            shown = listed(list(map(_key, unknown.value_counts().index.tolist())))
+            shown = listed(list(map(as_text, unknown.value_counts().index.tolist())))
             fault = f"The target {name!r} has {shown} in {len(unknown):,} rows, "
             fault += f"but the study's classes are {listed(classes)}."
             few = unknown.index.nunique() < self._study.leaf_floor
             if few and len(unknown) <= _MOST_LABELS_LOST * len(y) and (at >= 0).sum() > 1:
                 self.notes.append(f"{fault} Those rows count as having no label.")
             else:
-                held = list(map(_key, distinct.tolist()))
+                held = list(map(as_text, distinct.tolist()))
                 self.mismatches.append(
                     Mismatch(name, fault, comparison.recoding(name, held, classes, self._mapping))
                 )
@@ -285,16 +292,23 @@ def _key(value: Any) -> str:
     """The text by which a cell matches: 1, 1.0 and "1.0" are the same, but "01" is not."""
     if isinstance(value, pd.Timestamp):
         return str(value.isoformat()).removesuffix("T00:00:00")
-    text = as_text(value).strip()
-    return as_text(float(text)) if re.fullmatch(r"-?\d*\.\d+", text) else text
+    return plain_spelling(as_text(value))
 
 
-def _replaced(cells: pd.Series, changes: dict[str, Any], as_texts: bool = False) -> pd.Series:
-    """`cells` with all `changes` made at once. With `as_texts`, the other cells become text."""
+def _written(cells: pd.Series, placeholders: bool = False) -> pd.Series:
+    """`cells` without texts such as "?", which files use for missing, or `placeholders` as "-"."""
+    indices, values = distinct_values(cells)
+    texts = clean(pa.chunked_array([list(map(as_text, values))], pa.string()))
+    filled = (without_placeholders(texts) if placeholders else texts).is_valid().to_numpy()
+    return cells.astype(object).where(np.append(filled, False)[indices])
+
+
+def _replaced(cells: pd.Series, changes: dict[str, Any]) -> pd.Series:
+    """`cells` with all `changes` made at once."""
     by_key = {_key(old): new for old, new in changes.items()}
-    if cells.dtype.kind == "f" and not as_texts and all(new is None for new in by_key.values()):
+    if cells.dtype.kind == "f" and all(new is None for new in by_key.values()):
         # Numbers may all differ, and the way below takes a Python call for each.
         return cells.mask(cells.isin(pd.to_numeric(pd.Series(list(by_key)), errors="coerce")))
     codes, distinct = cells.factorize()
-    values = [by_key.get(_key(v), _key(v) if as_texts else v) for v in distinct.tolist()]
+    values = [by_key.get(_key(v), v) for v in distinct.tolist()]
     return pd.Series(np.array([*values, None], object)[codes], dtype=object).infer_objects()

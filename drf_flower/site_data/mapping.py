@@ -11,7 +11,7 @@ from drf_flower import toml_file
 from drf_flower.checks import require
 from drf_flower.table.columns import Column, Label, refuse_repeats
 
-FILE_OPTIONS = ("separator", "decimal", "dates", "encoding", "header_line")
+FILE_OPTIONS = ("separator", "decimal", "dates", "encoding", "header_line", "sheet")
 
 
 class SiteMapping(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,7 +23,7 @@ class SiteMapping(msgspec.Struct, frozen=True, kw_only=True):
         recode: The study's value for each of the file's.
         scale: What to multiply by, after recoding.
         constant: The value of a column in every row, whatever the file has.
-        separator: Like the four below, the reading option of that name.
+        separator: Like those below, the reading option of that name.
     """
 
     rename: dict[str, str] = {}
@@ -36,6 +36,7 @@ class SiteMapping(msgspec.Struct, frozen=True, kw_only=True):
     dates: str | None = None
     encoding: str | None = None
     header_line: int | None = None
+    sheet: str | None = None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], columns: Sequence[Column]) -> Self:
