@@ -102,6 +102,7 @@ def test_strays_are_noted(study):
 
 def test_a_marker_is_suggested_for_a_column_of_zeros(study):
     assert "missing.chol = [0]" in faults(clinic(1).assign(chol=0), study)
+    assert read(clinic(1).assign(chol=0), study, "missing.chol = [0]")[0].chol.isna().all()
 
 
 def test_other_columns_and_the_way_of_saving_do_not_matter(study):

@@ -54,21 +54,15 @@ def read_for_study(
         if column.name in sources:
             words = not all(map(_is_number, mapping.recode.get(column.name, ())))
             kinds[sources[column.name]] = "category" if words else column.kind
-    forced = set(map(fold, study.reading.numbers))
-    saved_as = replace(
-        saved_as,
-        numbers=tuple(source for name, source in sources.items() if fold(name) in forced),
-        missing={
-            source: markers
-            for name, source in sources.items()
-            if (
-                markers := (
-                    *study.reading.markers(name),
-                    *map(as_text, mapping.missing.get(name, ())),
-                )
-            )
-        },
-    )
+    missing = {}
+    for name, source in sources.items():
+        markers = [*study.reading.markers(name), *map(as_text, mapping.missing.get(name, ()))]
+        if kinds[source] == "number":  # the check takes whole numbers out far more quickly
+            markers = [marker for marker in markers if not marker.lstrip("-").isdecimal()]
+        if markers:
+            missing[source] = tuple(markers)
+    forced = (source for name, source in sources.items() if study.reading.forces_number(name))
+    saved_as = replace(saved_as, numbers=tuple(forced), missing=missing)
     cells = _read_what_reads(path, saved_as, kinds, check) if kinds else {}
     named = {name: cells[source] for name, source in sources.items() if source in cells}
     return check.finish(named, os.fspath(path))
