@@ -141,11 +141,11 @@ def test_a_pinned_site_keeps_the_rows_that_it_started_with(command, folder, monk
     assert list(train(LocalGrid(*apps, 1), sites=1)["sites"]) == ["a"]
 
 
-def test_a_run_writes_its_results_and_names_each_sites_classes(train, folder, capsys):
+def test_a_run_writes_its_results_and_names_each_site(train, folder, capsys):
     results = train(stock_nodes(), **{"keep-trees": 6})
     assert results["methods"]["rf_s_dts_wa"]["trees"] == 6
     assert results["methods"]["rf_s_dts_wa"]["accuracy"] > 0.75
-    assert "Site b took part, with classes: no, yes" in capsys.readouterr().out
+    assert "Site b took part" in capsys.readouterr().out
     assert load("out/model.drf").federation_.sites == ("a", "b", "c")
     assert (folder / "out/report.html").exists()
 

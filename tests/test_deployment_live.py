@@ -92,7 +92,7 @@ def test_the_four_hospitals_follow_the_manual(hospitals):
     results = results_in(first, output)
     assert tuple(results["sites"]) == HOSPITALS and not results["left_out"]
     assert results["methods"]["rf_s_dts_wa"]["accuracy"] > 0.62  # the larger class is 0.55
-    assert "Site va took part, with classes: absent, present" in output
+    assert "Site va took part" in output
     assert "switzerland" in (first / "report.html").read_text()
     assert (hospitals.folder / "va.drf").read_bytes() == (first / "model.drf").read_bytes()
 

@@ -203,7 +203,8 @@ class TestGuardedPolicy:
         values[:, 0] = 1 + np.arange(300) * np.finfo(float).eps
         model = train([(values, labels)], policy=SitePolicy.guarded(), max_samples=40)
         assert leaf_rows(model, values).min() >= 5
-        assert not np.isin(model.forest_.trees.cut_thresholds, values).any()
+        trees = model.forest_.trees
+        assert not (values[:, trees.cut_features] == trees.cut_thresholds).any()
 
     def test_the_secret_decides_the_bootstrap_and_is_kept(self, tmp_path):
         def model(**policy):
@@ -222,8 +223,8 @@ class TestGuardedPolicy:
         assert "4 rows do not train" in caplog.text
         assert "4 rows count as missing in 'ward'" in caplog.text
         sites[1][1][:5] = "rare"
-        forest = train(sites, policy=SitePolicy.guarded(), bootstrap=False).forest_
-        assert forest.schema.classes.index("rare") in forest.trees.take([0]).leaves.columns
+        forest = train(sites, policy=SitePolicy.guarded()).forest_
+        assert forest.schema.classes.index("rare") in forest.trees.leaves.columns
 
     def test_identifiers_and_free_text_stay_at_the_site(self, caplog):
         rows = np.arange(len(X))

@@ -24,6 +24,7 @@ StudyFile = Annotated[
 _RULES = ("leaf_floor", "keep_columns")
 _TRAINING = (
     "task",
+    "group",
     "declared_classes",
     "methods",
     "random_state",
@@ -55,7 +56,7 @@ def _tell(notes: Iterable[str]) -> None:
         print(note, file=sys.stderr)
 
 
-@with_options([*READING, "task", *_RULES])
+@with_options([*READING, "task", "group", *_RULES])
 def check(
     file: File,
     given: dict[str, Any],
@@ -75,7 +76,7 @@ def check(
         print(summary_in_study(file, study_file, mapping, given, as_json))
         return
     policy, study = _take_policy(given), Study.from_options(given)
-    print(summary(file.stem, read_table(file, study.reading), study.task, policy, as_json))
+    print(summary(file.stem, read_table(file, study.reading), study, policy, as_json))
 
 
 @with_options([*READING, "task", "keep_columns"], required=["target"])

@@ -7,7 +7,7 @@ import msgspec
 import pandas as pd
 
 from drf_flower.cli.remarks import site_remarks
-from drf_flower.deployment.disclosure import disclosure
+from drf_flower.cli.what_leaves import what_leaves
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
 from drf_flower.federation.site_table import SiteTable
@@ -17,6 +17,7 @@ from drf_flower.report import figures
 from drf_flower.report.wording import cell, some
 from drf_flower.schema import Schema
 from drf_flower.site_data import read_for_study
+from drf_flower.study import Study
 from drf_flower.table.columns import Column
 from drf_flower.table.encoding import describe_columns
 from drf_flower.table.files import ParsedTable
@@ -24,15 +25,13 @@ from drf_flower.table.reading import Reading, parse_reading
 from drf_flower.tasks.task import Task
 
 
-def summary(
-    name: str, table: ParsedTable, task: type[Task], policy: SitePolicy, as_json: bool
-) -> str:
+def summary(name: str, table: ParsedTable, study: Study, policy: SitePolicy, as_json: bool) -> str:
     """What `check` prints.
 
     Args:
         name: The site's name.
         table: Its rows.
-        task: What the target is checked for.
+        study: Gives the task that the target is checked for, and the group.
         policy: What may leave it.
         as_json: JSON, in place of tables and words.
     """
@@ -40,7 +39,7 @@ def summary(
         raise ValueError(
             f"{name} has {len(table.X)} rows; a site needs {policy.leaf_floor} or more"
         )
-    site = Site(name, table.X, table.y, policy, METHODS)
+    site, task = Site(name, table.X, table.y, policy, METHODS, group=study.group), study.task
     with site_remarks():
         if as_json:
             told = site.table.describe(task)
@@ -51,7 +50,7 @@ def summary(
                 "withheld_columns": told.withheld,
             }
             return msgspec.json.encode({**_as_read(table, task), "leaves_site": leaving}).decode()
-        leaving_text = disclosure(site, task)
+        leaving_text = what_leaves(site, task)
     return f"{_as_text(_as_read(table, task))}\n\n{leaving_text}"
 
 

@@ -19,6 +19,7 @@ from drf_flower.federation.approval import policy_for
 from drf_flower.federation.coordinator import Coordinator
 from drf_flower.federation.policy import EVERY_METHOD, LEAST_MASKED_SITES, SitePolicy
 from drf_flower.forest.model import Forest
+from drf_flower.limits import MAX_TREES
 from drf_flower.local import make_sites, run_locally
 from drf_flower.methods import METHODS, check_study, load_study
 from drf_flower.options import DIVISION, READING, take
@@ -45,7 +46,7 @@ def rehearse(files: Sequence[Path], given: Mapping[str, Any], rules: SitePolicy,
     options = {"random_state": 0, **given, "methods": _choose_methods(given)}
     check_division(len(files), given.keys() & DIVISION.keys(), given.get("partition"))
     study = Study.from_options(options, files)
-    site_files = read_sites(study)
+    site_files = read_sites(study, rules)
     schema = study.schema and _public_schema(study.schema, given["schema"], site_files)
     return _train(dataclasses.replace(study, schema=schema), site_files, given, rules, out)
 
@@ -96,6 +97,7 @@ def _train(
     rounds = Coordinator(study, METHODS).training_rounds
     secret = f"rehearsal {study.seed}".encode()
     policy = dataclasses.replace(rules, allow=[EVERY_METHOD], plain_sums=True, secret=secret)
+    policy = dataclasses.replace(policy, max_trees=MAX_TREES)  # no tree leaves this machine
     terminal = Console(stderr=True)
     bar = Progress(console=terminal, transient=True, disable=not terminal.is_terminal)
 

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from drf_flower.checks import Faults, refuse_past, require
 from drf_flower.evaluation.split import Pair, Split, pool, sites_by_column
+from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.site_table import SiteTable
 from drf_flower.report.wording import some
 from drf_flower.site_data import read_for_study
 from drf_flower.study import Study
@@ -42,10 +44,13 @@ class SiteFiles(msgspec.Struct, frozen=True):
     warnings: list[str]
 
 
-def read_sites(study: Study) -> SiteFiles:
-    """Read the `study`'s files, and divide their rows as it says."""
+def read_sites(study: Study, policy: SitePolicy | None = None) -> SiteFiles:
+    """Read the `study`'s files, and divide their rows as it says.
+
+    Without a group, people are told apart as sites under `policy` would tell them.
+    """
     tables = {name: read_table(path, study.reading) for name, path in _named(study.files).items()}
-    return _divided(study, tables)
+    return _divided(study, tables, policy)
 
 
 def read_study_sites(study: Study, mappings: Sequence[str], reading: Reading) -> SiteFiles:
@@ -85,7 +90,14 @@ def _mappings_by_site(mappings: Sequence[str], files: Mapping[str, Path]) -> dic
     return paths
 
 
-def _divided(study: Study, tables: Mapping[str, ParsedTable]) -> SiteFiles:
+def _found_group(sites: Mapping[str, Pair], policy: SitePolicy) -> str | None:
+    large = ((name, X, y) for name, (X, y) in sites.items() if len(X) >= policy.leaf_floor)
+    return next(filter(None, (SiteTable(*site, policy).found_group for site in large)), None)
+
+
+def _divided(
+    study: Study, tables: Mapping[str, ParsedTable], policy: SitePolicy | None = None
+) -> SiteFiles:
     division, task = study.division, study.task
     sites: dict[str, Pair] = {name: (table.X, table.y) for name, table in tables.items()}
     _check_kinds(sites)
@@ -99,12 +111,13 @@ def _divided(study: Study, tables: Mapping[str, ParsedTable]) -> SiteFiles:
         if study.schema and fold(column) in map(fold, study.schema.names):  # it stays a feature
             sites = {site: (X.loc[rows.index], labels) for site, (rows, labels) in sites.items()}
     refuse_past(MAX_SITES, division.sites if division else len(sites), "sites")
+    group = study.group or (_found_group(sites, policy) if policy else None)
     if division:
-        split = Split.of_partition(pool(sites.values()), division, task.name, study.seed)
+        split = Split.of_partition(pool(sites.values()), division, task.name, study.seed, group)
         refuse_past(MAX_SITES, len(split.train), "sites")
         sites = {name: pool([rows, split.test[name]]) for name, rows in split.train.items()}
     else:
-        split = Split.of_sites(sites, task.name, study.seed)
+        split = Split.of_sites(sites, task.name, study.seed, group)
     classes = {name: tuple(task.count_labels(y)) for name, (_, y) in sites.items()}
     return SiteFiles(
         split,

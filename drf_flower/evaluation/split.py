@@ -10,6 +10,7 @@ import pandas as pd
 
 from drf_flower import partition
 from drf_flower.compiled import Array
+from drf_flower.federation.people import number_people
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.seeds import derive_seed
 from drf_flower.study import Division
@@ -61,8 +62,21 @@ def _strata(y: pd.Series, task: str) -> Array:
     return partition.deciles(strata) if strata.dtype.kind == "f" else strata
 
 
-def _roles(strata: Array, seed: int) -> Array:
-    places = stratified_places(strata, seed)
+def _identifiers(X: pd.DataFrame, group: str | None) -> pd.Series | None:
+    """The column `group` of `X`, if there is one. A site says so itself if it lacks one."""
+    at = None if group is None else match_names([group], list(X.columns))[0]
+    return None if at is None else X.iloc[:, at]
+
+
+def _people(identifiers: pd.Series | None) -> Array | None:
+    if identifiers is None:
+        return None
+    codes = identifiers.factorize()[0]
+    return number_people(np.where(codes < 0, np.nan, codes))
+
+
+def _roles(strata: Array, seed: int, people: Array | None = None) -> Array:
+    places = stratified_places(strata, seed, people)
     return np.select([places < HELD_OUT_SHARE, places > 1 - VALIDATION_SHARE], [_TEST, _VALIDATION])
 
 
@@ -97,16 +111,26 @@ class Split(msgspec.Struct, frozen=True, dict=True):
     declared: Task | None = None
 
     @classmethod
-    def of_sites(cls, sites: Mapping[str, Pair], task: str, seed: int) -> Self:
-        """For `sites` that are given: each sets aside rows of its own, by `task` and `seed`."""
-        roles = {
-            name: _roles(_strata(y, task), derive_seed("split", seed, name))
-            for name, (_, y) in sites.items()
-        }
+    def of_sites(
+        cls, sites: Mapping[str, Pair], task: str, seed: int, group: str | None = None
+    ) -> Self:
+        """For `sites` that are given: each sets aside rows of its own, by `task` and `seed`.
+
+        Rows with the same value in the column `group` get one role, even at different sites.
+        """
+        roles, role_of = {}, dict[str, int]()
+        for name, (X, y) in sites.items():
+            identifiers, site_seed = _identifiers(X, group), derive_seed("split", seed, name)
+            roles[name] = _roles(_strata(y, task), site_seed, _people(identifiers))
+            for row, person in enumerate(() if identifiers is None else identifiers.tolist()):
+                if not pd.isna(person):
+                    roles[name][row] = role_of.setdefault(as_text(person), roles[name][row])
         return cls._of(sites, roles, task)
 
     @classmethod
-    def of_partition(cls, table: Pair, division: Division, task: str, seed: int) -> Self:
+    def of_partition(
+        cls, table: Pair, division: Division, task: str, seed: int, group: str | None = None
+    ) -> Self:
         """For rows that are dealt out. Every partition sets the same aside, so results compare.
 
         Args:
@@ -116,9 +140,14 @@ class Split(msgspec.Struct, frozen=True, dict=True):
                 sites of by_feature's sizes.
             task: The task's name.
             seed: It fixes both the dealing and the rows that are set aside.
+            group: A column that names people, whose rows are dealt and set aside together.
         """
         name, n_sites, feature = division.partition, division.sites, division.feature
         X, y = table
+        people = _people(_identifiers(X, group))
+        if people is not None:  # each person's first row stands for them
+            firsts = np.unique(people, return_index=True)[1]
+            X, y = X.iloc[firsts], y.iloc[firsts]
         strata, rng = _strata(y, task), np.random.default_rng(derive_seed("partition", seed))
         roles = _roles(strata, derive_seed("split", seed))
         if name == "uniform":
@@ -138,6 +167,9 @@ class Split(msgspec.Struct, frozen=True, dict=True):
             parts = _numbered(partition.dirichlet(strata, n_sites, division.alpha, rng))
         else:
             raise ValueError(f"the partition must be one of {', '.join(PARTITIONS)}, not {name!r}")
+        if people is not None:
+            (X, y), roles = table, roles[people]
+            parts = {site: np.flatnonzero(np.isin(people, at)) for site, at in parts.items()}
         sites = {site: (X.iloc[at], y.iloc[at]) for site, at in parts.items()}
         return cls._of(sites, {site: roles[at] for site, at in parts.items()}, task)
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from drf_flower.federation.protocol import Description
+from drf_flower.federation.renaming import in_common_order, keeps_order
 from drf_flower.schema import Schema
 from drf_flower.table.categories import join_categories
 from drf_flower.table.columns import Column, Features, Label
@@ -64,6 +65,16 @@ def _common_reading(readings: list[Reading]) -> Reading | None:
     )
 
 
+def _in_guarded_order(column: Column, offered: list[Column | None]) -> Column:
+    """`column`, with its categories in an order that suits what guarded sites `offered` for it.
+
+    Such sites grow trees in an order of their own, and can only rename the cuts afterwards.
+    """
+    if column.kind != "category" or all(keeps_order(at, column) for at in offered if at):
+        return column
+    return in_common_order(column)
+
+
 def agree(
     descriptions: Mapping[str, Description],
     task: type[Task],
@@ -102,8 +113,18 @@ def agree(
                 misfits.setdefault(site, reason)
     fitting = [told for site, told in descriptions.items() if site not in misfits]
     reading = _common_reading([told.reading for told in fitting if told.reading])
+    guarded = [
+        offers[site]
+        for site in offers.keys() - misfits
+        if descriptions[site].leaf_floor > 1 and not descriptions[site].public
+    ]
     if public:
-        return msgspec.structs.replace(public, reading=public.reading or reading), misfits, notes
+        ordered = tuple(
+            _in_guarded_order(column, [told[at] for told in guarded])
+            for at, column in enumerate(public.columns)
+        )
+        reading = public.reading or reading
+        return msgspec.structs.replace(public, columns=ordered, reading=reading), misfits, notes
     columns = []
     withheld = Counter(fold(name) for told in fitting for name in told.withheld)
     present = Counter(fold(name) for told in fitting for name in _names(told))
@@ -113,7 +134,8 @@ def agree(
         if named and n_withheld and (2 * n_withheld >= len(fitting) or not everywhere):
             notes.append(f"Column {name!r} is left out: it looks like an identifier or free text.")
         elif kinds[at] == "category":
-            columns.append(join_categories(name, held))
+            joined = join_categories(name, held)
+            columns.append(_in_guarded_order(joined, [told[at] for told in guarded]))
         else:
             columns.append(Column(name, kinds[at]))
     known = {*map(fold, names), *withheld}

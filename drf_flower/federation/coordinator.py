@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from drf_flower.federation.method import Registry, methods_of, unused_settings
 from drf_flower.federation.protocol import Delivered, Evaluation, Finish
+from drf_flower.federation.release import unmarked
 from drf_flower.federation.run import Conversation, Replies, Run, log
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.packet import Packet
 from drf_flower.study import Study
+from drf_flower.tasks.tally import NOISED_NOTE
 
 
 class Coordinator:
@@ -88,31 +90,46 @@ class Coordinator:
     def _recorded(self, method: str, forest: Forest) -> Forest:
         run, trees = self.run, Counter(forest.trees.sites)
         described = [(site, run.descriptions[site]) for site in run.nodes]
+        record = forest.federation or Federation(method)
         record = replace(
-            forest.federation or Federation(method),
+            record,
             sites=tuple(run.nodes),
             rounds=run.rounds,
             upload_bytes=tuple(run.upload_bytes[site] for site in run.nodes),
-            trees_per_site=tuple(trees[site] for site in run.nodes),
+            trees_per_site=record.trees_per_site or tuple(trees[site] for site in run.nodes),
             site_classes={site: told.classes for site, told in described if not told.public},
             left_out=dict(run.left_out),
             notes=tuple(run.notes),
         )
+        if run.guarded:
+            forest, record = (
+                replace(forest, trees=unmarked(forest.trees)),
+                replace(record, site_classes={}),
+            )
         return replace(forest, federation=record)
 
     def _deliver(self, forest: Forest) -> Conversation[None]:
         run, study = self.run, self.run.study
-        evaluations = {}
+        evaluations, reasons = {}, {}
 
         def accept(site: str, reply: Evaluation[Any] | Delivered) -> None:
             if isinstance(reply, Evaluation):
                 for tally in filter(None, (reply.federated, reply.own)):
                     tally.check(run.schema.width)
                 evaluations[site] = reply
+            elif reply.reason:
+                reasons[site] = reply.reason
 
         request = Finish(forest, (study.n_trees, study.tree) if study.evaluate else None)
         tally_type: Any = study.task.tally_type
         failed = yield from run.exchange(request, Evaluation[tally_type] | Delivered, accept)
-        for site, reason in failed.items():
-            log.warning("Site %s gave no evaluation: %r", site, reason)
+        for site in run.nodes:
+            if reason := failed.get(site) or reasons.get(site):
+                plain = "".join(letter if letter.isprintable() else " " for letter in reason)
+                run.note(f"Site {site} gave no evaluation: {plain}.")
+        if any(each.federated.noise_variance for each in evaluations.values()):
+            log.warning("%s", NOISED_NOTE)
         self.evaluations = {site: evaluations[site] for site in run.nodes if site in evaluations}
+        assert forest.federation
+        record = replace(forest.federation, notes=tuple(run.notes))
+        self.forests[study.methods[0]] = replace(forest, federation=record)

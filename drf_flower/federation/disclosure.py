@@ -62,7 +62,10 @@ def _what_leaves(study: Study, method: Method) -> Iterator[str]:
     yield "Your number of rows."
     yield method.sends
     if study.evaluate:
-        yield "Once, counts of how well the model does on a fifth of your rows, which do not train."
+        yield (
+            "Once, counts of how well the model does on a fifth of your rows, which do not train. "
+            "They have random noise in them, unless the sites built the model themselves."
+        )
 
 
 def _who_learns(study: Study, method: Method) -> Iterator[str]:

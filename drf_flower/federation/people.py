@@ -1,4 +1,4 @@
-"""Telling how many people differ between two versions of a table, without keeping either."""
+"""People, who may have several rows: counting them, and telling how many differ between tables."""
 
 import hashlib
 import zlib
@@ -58,3 +58,27 @@ def count_changed(before: Array, after: Array) -> int:
     """The fewest people who joined, left or changed between digests `before` and `after`."""
     old, new = Counter(before.tolist()), Counter(after.tolist())
     return max((old - new).total(), (new - old).total())
+
+
+def number_people(identifiers: Array) -> Array:
+    """Each row's person, numbered from 0. A row whose identifier is NaN is a person by itself."""
+    return np.unique(identifiers, return_inverse=True, equal_nan=False)[1]
+
+
+def count_people(codes: Array, people: Array | None, n_codes: int) -> Array:
+    """How many `people` hold each of `n_codes` codes. A row's code may be negative or NaN."""
+    known = codes >= 0
+    held = codes[known].astype(np.int64)
+    if people is not None:
+        held = np.unique(people[known].astype(np.int64) * n_codes + held) % max(n_codes, 1)
+    return np.bincount(held, minlength=n_codes)
+
+
+def one_row_each(people: Array | None, rows: Array, seed: int) -> Array:
+    """The mask `rows`, less all but one row of each of the `people`, drawn by `seed`."""
+    if people is None:
+        return rows
+    shuffled = np.random.default_rng(seed).permutation(np.flatnonzero(rows))
+    chosen = np.zeros(len(rows), bool)
+    chosen[shuffled[np.unique(people[shuffled], return_index=True)[1]]] = True
+    return chosen

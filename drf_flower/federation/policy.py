@@ -1,12 +1,18 @@
 """What a site lets leave it. The policy is local: no request can loosen it."""
 
 import os
+import re
 import secrets
+import threading
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from drf_flower.atomic import write_atomically
+from drf_flower.checks import check_count
 from drf_flower.limits import GUARDED_FLOOR
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
@@ -22,6 +28,13 @@ GUARDED_METHODS = (
 )
 EVERY_METHOD = "*"
 LEAST_MASKED_SITES = 3
+_ALLOWANCE = "allowance.json"
+_IN_MEMORY_LOCK = threading.Lock()  # not a policy's own, since Flower pickles policies
+
+
+def is_pseudonym(name: str) -> bool:
+    """Whether `name` has the form of those that SitePolicy.pseudonym makes."""
+    return bool(re.fullmatch(r"site-[0-9a-f]{8}", name))
 
 
 def default_folder() -> Path:
@@ -36,7 +49,9 @@ class SitePolicy:
     """What a site lets leave it. The defaults are the guarded policy, which docs/privacy.md states.
 
     Args:
-        leaf_floor: The fewest rows behind a leaf, a name or a count.
+        leaf_floor: The fewest people behind a leaf, a name or a count.
+        max_trees: The distinct trees that it gives out over all runs, until renewed.
+        max_evaluations: The models for which it sends noised scores, until renewed.
         allow: Methods that it answers beside the merges and `private`.
         plain_sums: Send sums even without secure sums over three sites.
         keep_columns: Columns that are never taken for identifiers.
@@ -47,6 +62,8 @@ class SitePolicy:
     """
 
     leaf_floor: int = GUARDED_FLOOR
+    max_trees: int = 5000
+    max_evaluations: int = 30
     allow: Collection[str] = ()
     plain_sums: bool = False
     keep_columns: Collection[str] = ()
@@ -58,6 +75,8 @@ class SitePolicy:
     def __post_init__(self) -> None:
         if not isinstance(self.leaf_floor, int) or self.leaf_floor < 1:
             raise ValueError(f"leaf_floor must be a whole number from 1, not {self.leaf_floor!r}")
+        check_count("max_trees", self.max_trees, 1)
+        check_count("max_evaluations", self.max_evaluations, 0)
         if isinstance(self.allow, str):
             raise ValueError(f"allow takes a list of methods, not {self.allow!r}")
         if self.secret is None and self.folder is None:
@@ -115,8 +134,6 @@ class SitePolicy:
             return self.secret
         from filelock import FileLock
 
-        from drf_flower.atomic import write_atomically
-
         path = self.file("secret")
         with FileLock(self.file("secret.lock")):
             if not path.exists():
@@ -136,6 +153,40 @@ class SitePolicy:
         if self.folder is None:
             raise ValueError("a policy without a folder has no budget to renew")
         renew(self.file("ledger.json"), None if site is None else str(site))
+
+    @cached_property
+    def _memory(self) -> dict[str, bytes]:
+        """Stands in for the folder's files if there is no folder."""
+        return {}
+
+    def allowance_lock(self) -> AbstractContextManager[Any]:
+        """To be held from reading the allowance until it is written."""
+        from filelock import FileLock
+
+        return _IN_MEMORY_LOCK if self.folder is None else FileLock(self.file("allowance.lock"))
+
+    def read_allowance(self) -> bytes | None:
+        """The record of the trees and evaluations that were given out, if there is one."""
+        if self.folder is None:
+            return self._memory.get(_ALLOWANCE)
+        return path.read_bytes() if (path := self.file(_ALLOWANCE)).exists() else None
+
+    def write_allowance(self, record: bytes) -> None:
+        """Replace that `record`, whole or not at all."""
+        if self.folder is None:
+            self._memory[_ALLOWANCE] = record
+        else:
+            write_atomically(self.file(_ALLOWANCE), record, mode=0o600)
+
+    def renew_allowance(self) -> None:
+        """Let the sites of this folder give `max_trees` and `max_evaluations` once more.
+
+        What they gave before stays known to its receivers.
+        """
+        with self.allowance_lock():
+            self._memory.clear()
+            if self.folder is not None:
+                self.file(_ALLOWANCE).unlink(missing_ok=True)
 
     def file(self, name: str) -> Path:
         """The file called `name` in the site's folder, which only its owner can read."""

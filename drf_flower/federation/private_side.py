@@ -115,7 +115,13 @@ class PrivateSide:
             if cost != NOTHING and not spending.affords(cost):
                 raise spending.refusal(cost)
         return Description(
-            schema.columns, schema.classes, schema.named, 0, reading=schema.reading, public=True
+            schema.columns,
+            schema.classes,
+            schema.named,
+            0,
+            self.policy.leaf_floor,
+            reading=schema.reading,
+            public=True,
         )
 
     def rows_for(self, ask: Ask[Any], spent: Cost) -> PrivateRows:

@@ -156,7 +156,7 @@ class Description(Message, frozen=True):
         columns: With the categories that the site names.
         classes: Those that it names.
         named: False if its columns only have positions.
-        rows: How many it has; 0 in a private run.
+        rows: How many it has, rounded up by a guarded site; 0 in a private run.
         leaf_floor: The fewest rows that it wants behind a leaf.
         blank: Columns with no value here, whose kind other sites decide.
         withheld: Columns that it leaves out, as identifiers or free text.
@@ -193,7 +193,9 @@ class Finish(Message, frozen=True):
 
 
 class Delivered(Message, frozen=True):
-    """The reply to Finish of a site that gives no evaluation."""
+    """The reply to Finish of a site that gives no evaluation, with its `reason` if one was due."""
+
+    reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON)] = ""
 
 
 class Evaluation(Message, Generic[TaskTally], frozen=True):

@@ -156,6 +156,11 @@ class Run:
         """The highest of their floors."""
         return max(1, *(self.descriptions[site].leaf_floor for site in self.nodes))
 
+    @property
+    def guarded(self) -> bool:
+        """Whether any of them has a floor."""
+        return self.leaf_floor > 1
+
     def note(self, text: str) -> None:
         """Tell the user `text` once, now and in the model's record."""
         if text not in self.notes:

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from drf_flower.compiled import Array
 from drf_flower.federation import secure_sums
+from drf_flower.federation.allowance import Allowance
 from drf_flower.federation.approval import Approval
+from drf_flower.federation.guarded_trees import GuardedGrower
 from drf_flower.federation.method import Method, Registry
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.private_side import ONLY_PRIVATE, PrivateSide
@@ -33,6 +35,7 @@ from drf_flower.federation.protocol import (
     SumKey,
     Summed,
 )
+from drf_flower.federation.renaming import Renaming
 from drf_flower.federation.run import log
 from drf_flower.federation.scoring import Scores, evaluate
 from drf_flower.federation.site_rows import SiteRows
@@ -44,6 +47,7 @@ from drf_flower.forest.storage import save_forest
 from drf_flower.packet import Packet, pack, unpack
 from drf_flower.privacy.budget import NOTHING, Cost
 from drf_flower.privacy.releases import Misfit
+from drf_flower.schema import Schema
 from drf_flower.table.reading import Reading
 from drf_flower.tasks import find_task
 
@@ -362,17 +366,46 @@ class Site:
         self.state.finished = True
         rows = self._rows_for(replace(ask, schema=forest.schema, evaluating=True))
         self.scores = evaluate(rows, ask.request, built_here=bool(self.state.built))
-        return self.scores.sent or Delivered()
+        return self.scores.sent or Delivered(self.scores.reason)
 
     @cached_property
     def _secret(self) -> bytes:
         return self.approval.secret if self.approval else self.policy.load_secret()
+
+    def _renaming(self, schema: Schema) -> Renaming | None:
+        """From the site's own columns to `schema`, if it is guarded. A study's are its own."""
+        if not self.policy.screens:
+            return None
+        if self.approval:
+            return Renaming(schema, schema)
+        return Renaming(self.table.described, schema, self.table.silent)
+
+    def _guard(
+        self, renaming: Renaming, schema: Schema, values: Array, targets: Array
+    ) -> GuardedGrower:
+        table = self.table
+        return GuardedGrower(
+            site=self.name,
+            floor=self.policy.leaf_floor,
+            secret=self._secret,
+            features=schema if self.approval else table.described,
+            values=values if self.approval else table.described_values,
+            people=table.people,
+            renaming=renaming,
+            schema=schema,
+            targets=targets,
+            allowance=Allowance(self.policy, self.name, table.described.names),
+            in_study=bool(self.approval),
+            estimator=self.estimator,
+            n_jobs=self.n_jobs,
+        )
 
     def _rows_for(self, ask: Ask[Any]) -> SiteRows:
         if ask.schema is None:
             raise Refused("the request has no schema")
         rows = self._rows
         if not rows or (rows.schema, rows.seed) != (ask.schema, ask.seed):
+            renaming = self._renaming(ask.schema)  # first, since it refuses without reading a row
             values, targets = self.table.encode(ask.schema)
             consortium = self.approval and self.approval.study.consortium
             accepts_uneven = (
@@ -387,6 +420,7 @@ class Site:
                 targets=targets,
                 y=self._y,
                 people=self.table.people,
+                guard=self._guard(renaming, ask.schema, values, targets) if renaming else None,
                 seed=ask.seed,
                 evaluating=ask.evaluating,
                 may_dominate=accepts_uneven or self.in_process,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from drf_flower.compiled import Array
+from drf_flower.federation.guarded_trees import TOO_FEW, GuardedGrower
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Refused
 from drf_flower.forest.binning import Bins, bin_rows, find_bins
@@ -19,8 +20,7 @@ from drf_flower.forest.rare import rare_rows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
-
-_TOO_FEW = "it has too few rows to grow a tree"
+from drf_flower.tasks.task import TreeScores
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,6 +36,7 @@ class SiteRows:
         targets: The encoded targets.
         y: The targets as they were given.
         people: Each row's person, numbered from 0; None if each row is a person.
+        guard: Grows the site's own trees, if its policy has a floor.
         seed: The study's.
         evaluating: Whether the test rows stay out of training.
         may_dominate: The site accepts sums in which it holds most of the rows.
@@ -55,6 +56,7 @@ class SiteRows:
     targets: Array
     y: Any
     people: Array | None = None
+    guard: GuardedGrower | None = None
     seed: int
     evaluating: bool
     may_dominate: bool = True
@@ -84,7 +86,7 @@ class SiteRows:
         # Neither a schema nor, where there is a secret, a seed can move the hold-outs.
         parts = () if self.secret else (self.seed, self.name)
         seed = derive_seed("hold-out", *parts, secret=self.secret)
-        return stratified_places(self.schema.task.strata(self.y), seed)
+        return stratified_places(self.schema.task.strata(self.y), seed, self.people)
 
     @property
     def test_rows(self) -> Array:
@@ -112,29 +114,37 @@ class SiteRows:
         return self._last_binned[1]
 
     def grow(
-        self, n_trees: int, settings: TreeSettings, training: Array, targets: Array | None = None
+        self,
+        n_trees: int,
+        settings: TreeSettings,
+        training: Array,
+        *,
+        at_random: bool = False,
+        leaving: bool = True,
     ) -> Forest:
-        """The site's own forest, with its floor of rows behind every leaf.
+        """The site's own forest.
 
         Args:
             n_trees: The forest's size.
             settings: For each tree. A site with an estimator uses that one's instead.
             training: A mask of the rows to grow on.
-            targets: Others to split on than the true ones. A site's estimator ignores them.
+            at_random: Split on coin flips, not on the targets. Not for a site with an estimator.
+            leaving: The trees will be sent, and so count against a guarded site's allowance.
         """
-        floor, n_rows = self.policy.leaf_floor, int(np.count_nonzero(training))
         settings.check(type(self.schema.task))
-        if n_rows < 2 * floor:
-            raise Refused(_TOO_FEW)
+        if self.guard:
+            return self.guard.grow(
+                n_trees, settings, training, at_random=at_random, leaving=leaving
+            )[0]
+        if np.count_nonzero(training) < 2:
+            raise Refused(TOO_FEW)
         if self.estimator is not None:
             return self._grow_with_estimator(n_trees, training)
-        targets = np.where(training, self.targets, 0) if targets is None else targets
-        # An edge beside a rare target would point at its row, so a guarded site places none.
-        guarded = self.policy.screens
-        rare = [] if guarded else rare_rows(self.schema.task, targets, training)
-        bins = find_bins(
-            self.schema, self.values, strict=guarded, rare=rare, max_bins=settings.max_bins
-        )
+        targets = np.where(training, self.targets, 0)
+        if at_random:
+            targets = np.random.default_rng(self.secret_seed("site")).integers(2, size=len(targets))
+        rare = rare_rows(self.schema.task, targets, training)
+        bins = find_bins(self.schema, self.values, rare=rare, max_bins=settings.max_bins)
         trees = grow_trees(
             BinnedRows(self.schema, bins, self.binned(bins), targets, training),
             settings,
@@ -142,24 +152,28 @@ class SiteRows:
             self.seed,
             site=self.name,
             secret=self.secret,
-            leaf_floor=floor,
             n_jobs=self.n_jobs,
         )
-        used = settings.with_floor(floor, n_rows)
-        return Forest.averaging(self.schema, trees, grown_with=used.storable())
+        return Forest.averaging(self.schema, trees, grown_with=settings.storable())
+
+    def grow_and_score(
+        self, n_trees: int, settings: TreeSettings, training: Array
+    ) -> tuple[Forest, TreeScores | None]:
+        """As `grow`, with each tree's scores on the ranking rows. A guarded site noises them."""
+        held = self.ranking_rows
+        if self.guard:
+            settings.check(type(self.schema.task))
+            return self.guard.grow(n_trees, settings, training, ranking=held)
+        forest = self.grow(n_trees, settings, training)
+        return forest, forest.score_trees(self.values[held], self.targets[held], self.n_jobs)
 
     def _grow_with_estimator(self, n_trees: int, training: Array) -> Forest:
         from sklearn.base import clone
 
-        floor, n_rows = self.policy.leaf_floor, int(np.count_nonzero(training))
-        settings = TreeSettings.of_estimator(self.estimator).with_floor(floor, n_rows)
         fitted = clone(self.estimator).set_params(
-            n_estimators=n_trees,
-            min_samples_leaf=settings.min_samples_leaf,
-            random_state=self.secret_seed("site") % 2**32,
+            n_estimators=n_trees, random_state=self.secret_seed("site") % 2**32
         )
         fitted.fit(self.values[training], self.targets[training])
-        if min(tree.tree_.n_node_samples[0] for tree in fitted) < floor:
-            raise Refused(_TOO_FEW)
         trees = convert_trees(fitted, getattr(fitted, "classes_", None), self.name)
+        settings = TreeSettings.of_estimator(self.estimator)
         return Forest.averaging(self.schema, trees, grown_with=settings.storable())

@@ -8,11 +8,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
+from drf_flower.federation.people import count_people, number_people
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Description, Refused
-from drf_flower.federation.screening import is_identifying
+from drf_flower.federation.screening import Finding, person_column, screen
+from drf_flower.limits import MAX_ROWS
 from drf_flower.schema import Schema
-from drf_flower.table.columns import Features
+from drf_flower.table.columns import Features, Label
 from drf_flower.table.encoding import as_table, describe_features, encode, match_names, names_of
 from drf_flower.table.labels import WrongTask
 from drf_flower.table.reading import fold
@@ -35,19 +37,25 @@ def split_off_people(table: Any, group: str | None) -> tuple[Any, Array | None]:
     return table.drop(columns=table.columns[at]), people
 
 
+def _rounded_up(n_rows: int) -> int:
+    """To two digits and to whole tens, so that one row more or less seldom shows."""
+    step = 10 ** max(1, len(str(n_rows)) - 2)
+    return int(min(-(-n_rows // step) * step, MAX_ROWS))
+
+
 class SiteTable:
     """The rows `X` and targets `y` of the site called `name`, screened by its `policy`.
 
-    The column that `group` names is no feature. It gives `people`: each row's person, from 0.
+    The column that `group` names is no feature. It tells which rows are one person's.
     """
 
     def __init__(
         self, name: str, X: Any, y: Any, policy: SitePolicy, group: str | None = None
     ) -> None:
-        self.name, self.y, self.policy = name, y, policy
+        self.name, self.y, self.policy, self._group = name, y, policy, group
         if len(X) < policy.leaf_floor:
             raise Refused("it has too few rows" if policy.screens else "it has no rows")
-        self.table, self.people = split_off_people(as_table(X), group)
+        self.table, self._named_people = split_off_people(as_table(X), group)
         if y is None or len(y) != len(self.table):
             raise ValueError(f"X has {len(self.table):,} rows, and y must have as many")
 
@@ -60,52 +68,113 @@ class SiteTable:
     def _values(self) -> Array:
         return encode(self._features, self.table)
 
+    def _screen(self, people: Array | None) -> dict[int, Finding]:
+        """What each column looks like that is no plain feature, by its index."""
+        if not self.policy.screens:
+            return {}
+        features, kept = self._features, set(map(fold, self.policy.keep_columns))
+        findings = {
+            at: screen(column, self._values[:, at], people, self.policy.leaf_floor, features.named)
+            for at, column in enumerate(features.columns)
+            if fold(column.name) not in kept
+        }
+        return {at: finding for at, finding in findings.items() if finding}
+
+    @cached_property
+    def _first_findings(self) -> dict[int, Finding]:
+        return self._screen(self._named_people)
+
+    @cached_property
+    def found_group(self) -> str | None:
+        """Where no group is named, the screened identifier that repeats and so stands for one."""
+        if self._group is not None or not self._first_findings:
+            return None
+        at = person_column(self._first_findings, self._values)
+        return None if at is None else self._features.names[at]
+
+    @cached_property
+    def people(self) -> Array | None:
+        """Each row's person, numbered from 0. None if each row is a person."""
+        if self.found_group is None:
+            return self._named_people
+        return number_people(self._values[:, self._features.names.index(self.found_group)])
+
     @cached_property
     def withheld(self) -> tuple[str, ...]:
         """The columns that look like identifiers or free text."""
-        if not self.policy.screens:
-            return ()
-        features, kept = self._features, set(map(fold, self.policy.keep_columns))
+        by_people = self._screen(self.people) if self.found_group else {}
+        return tuple(self._features.names[at] for at in sorted(self._first_findings | by_people))
+
+    def _common(self, codes: Array, n_codes: int) -> Array:
+        """Those of `n_codes` that the floor's number of people hold, by the rows' `codes`."""
+        return np.flatnonzero(count_people(codes, self.people, n_codes) >= self.policy.leaf_floor)
+
+    @cached_property
+    def _blank(self) -> tuple[str, ...]:
+        """The columns in which too few people have a value."""
         return tuple(
-            column.name
-            for column, values in zip(features.columns, self._values.T, strict=True)
-            if fold(column.name) not in kept
-            and is_identifying(column, values, self.policy.leaf_floor, features.named)
+            name
+            for name, values in zip(self._features.names, self._values.T, strict=True)
+            if not len(self._common(np.where(np.isnan(values), -1, 0), 1))
         )
+
+    @property
+    def silent(self) -> set[str]:
+        """The columns from which the site's own trees take nothing."""
+        return {*self.withheld, *self._blank}
+
+    @cached_property
+    def described(self) -> Features:
+        """The columns, with only the categories that the site names."""
+        if not self.policy.screens:
+            return self._features
+        columns = []
+        for column, codes in zip(self._features.columns, self._values.T, strict=True):
+            if texts := column.categories:
+                common = () if column.name in self.withheld else self._common(codes, len(texts))
+                column = replace(column, categories=tuple(texts[at] for at in common))
+            columns.append(column)
+        return replace(self._features, columns=tuple(columns))
+
+    @cached_property
+    def described_values(self) -> Array:
+        """The rows, encoded by `described`."""
+        same = self.described == self._features
+        return self._values if same else encode(self.described, self.table)
+
+    def _classes(self, task: type[Task]) -> tuple[Label, ...]:
+        try:
+            bound = task.of(self.y)
+        except WrongTask as error:
+            raise Refused(str(error)) from None
+        if not bound.classes or not self.policy.screens:
+            return bound.classes
+        return tuple(bound.classes[at] for at in self._common(bound.encode(self.y), bound.width))
 
     def describe(self, task: type[Task]) -> Description:
         """What the site says at the start of a run of `task`. It names nothing under its floor."""
-        features, floor = self._features, self.policy.leaf_floor
         if self.withheld:
             message = "Site %s leaves out %s: they look like identifiers or free text."
             remarks.warning(message, self.name, ", ".join(map(repr, self.withheld)))
-        columns = []
-        for column, codes in zip(features.columns, self._values.T, strict=True):
-            if column.categories and floor > 1:
-                counts = np.bincount(codes[codes >= 0].astype(np.intp))
-                common = np.flatnonzero((counts >= floor) & (column.name not in self.withheld))
-                column = replace(column, categories=tuple(column.categories[at] for at in common))
-            columns.append(column)
-        try:
-            classes = task.of(self.y, floor).classes
-        except WrongTask as error:
-            raise Refused(str(error)) from None
-        blank = np.flatnonzero(np.isnan(self._values).all(axis=0))
+        if self.found_group:
+            message = "Site %s takes rows with the same %r for one person's. group= changes that."
+            remarks.warning(message, self.name, self.found_group)
+        n_rows = len(self.table)
         return Description(
-            columns=tuple(columns),
-            classes=classes,
-            named=features.named,
-            rows=len(self.table),
-            leaf_floor=floor,
-            blank=tuple(features.names[at] for at in blank),
+            columns=self.described.columns,
+            classes=self._classes(task),
+            named=self.described.named,
+            rows=_rounded_up(n_rows) if self.policy.screens else n_rows,
+            leaf_floor=self.policy.leaf_floor,
+            blank=self._blank,
             withheld=self.withheld,
         )
 
     def encode(self, schema: Schema) -> tuple[Array, Array]:
-        """The values and targets under `schema`. Withheld columns are missing throughout."""
-        table = self.table.copy(deep=False) if self.withheld else self.table
-        for name in self.withheld:
-            table.isetitem(self._features.names.index(name), np.full(len(table), np.nan))
+        """The values and targets under `schema`. Silent columns are missing throughout."""
+        kept = set(map(fold, self.policy.keep_columns))
+        hidden = [n for n in self.silent if fold(n) not in kept] if self.policy.screens else []
+        table = self._without_values(hidden) if hidden else self.table
         values, targets = encode(schema, table), schema.task.encode(self.y)
         if n_unused := np.count_nonzero(~schema.task.usable(targets)):
             message = "Site %s: %d rows do not train, since no site or schema names their class."
@@ -113,6 +182,14 @@ class SiteTable:
         if self.policy.screens:
             self._remark_on_unnamed_categories(schema, values)
         return values, targets
+
+    def _without_values(self, names: list[str]) -> Any:
+        if isinstance(self.table, np.ndarray):
+            return np.where(np.isin(self._features.names, names), np.nan, self.table)
+        table = self.table.copy(deep=False)
+        for name in names:
+            table.isetitem(self._features.names.index(name), np.full(len(table), np.nan))
+        return table
 
     def _remark_on_unnamed_categories(self, schema: Schema, values: Array) -> None:
         names = self._features.names

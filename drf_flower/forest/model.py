@@ -122,7 +122,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         )
         return np.minimum.reduceat(np.where(is_largest, leaves.columns, self.schema.width), firsts)
 
-    def _leaf_predictions(self) -> Array:
+    def leaf_predictions(self) -> Array:
         """By node, the class that a leaf of shares votes for, or else the leaf's value."""
         nodes = self.trees.nodes
         predictions: Array
@@ -207,7 +207,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         """
         require(len(values) == len(targets), "the rows and their targets do not match")
         reached, task = self.reached(values, n_jobs), self.schema.task
-        return task.score_trees(len(self.trees), reached, self._leaf_predictions(), targets)
+        return task.score_trees(len(self.trees), reached, self.leaf_predictions(), targets)
 
     def feature_importances(self) -> Array:
         """Each feature's share of the decrease in impurity, averaged over trees."""

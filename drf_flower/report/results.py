@@ -9,7 +9,7 @@ from drf_flower.federation.protocol import Evaluation
 from drf_flower.forest.model import Federation
 from drf_flower.report.figures import Figure, Table
 from drf_flower.report.wording import METRIC_NAMES, cell, size
-from drf_flower.tasks.tally import Tally, combine
+from drf_flower.tasks.tally import NOISED_NOTE, Tally, combine
 
 _TERMINAL_METRICS = (
     "accuracy",
@@ -50,6 +50,7 @@ class MethodResult(msgspec.Struct, frozen=True, kw_only=True):
         summary: dict[str, Any] = {}
         if counts := self.counts():
             summary = {**counts.metrics(), "test_rows": counts.rows, "interval": counts.headline()}
+            summary["noised"] = bool(counts.noise_variance) or None
         if record := self.training:
             summary |= {
                 "trees": sum(record.trees_per_site) or None,
@@ -104,7 +105,9 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     def all_notes(self) -> list[str]:
         """The run's notes and those of its methods, each once."""
         records = [method.training for method in self.methods.values() if method.training]
-        return list(dict.fromkeys([*self.notes, *(note for r in records for note in r.notes)]))
+        notes = [*self.notes, *(note for record in records for note in record.notes)]
+        noised = any("noised" in method.summary() for method in self.methods.values())
+        return list(dict.fromkeys([NOISED_NOTE] * noised + notes))
 
     def comparison(self, shown: Sequence[str] = tuple(METRIC_NAMES)) -> Table:
         """The methods side by side, with those of the `shown` metrics that any of them has."""

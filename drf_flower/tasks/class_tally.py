@@ -117,6 +117,10 @@ class ClassTally(Tally, frozen=True, kw_only=True):
             **{name: total_of(parts, name) for name in summed},
         }
 
+    def rounded(self) -> Self:
+        calibration = [(n, float(round(total)), hits) for n, total, hits in self.calibration]
+        return msgspec.structs.replace(self, loss=float(round(self.loss)), calibration=calibration)
+
     def check(self, width: int) -> None:
         def fit(counts: Sequence[int]) -> bool:
             return min(counts, default=0) >= 0 and sum(counts) <= self.rows
@@ -136,7 +140,8 @@ class ClassTally(Tally, frozen=True, kw_only=True):
             and fit([n for n, _, _ in self.calibration]),
             "calibration",
         )
-        require_part(len(self.rankings) == (width if self.complete else 0), "rankings")
+        ranked = self.complete and (self.rankings or not self.noise_variance)
+        require_part(len(self.rankings) == (width if ranked else 0), "rankings")
         for ranking, inside in zip(self.rankings, self.class_rows, strict=False):
             outside = self.rows - inside
             require_part(0 <= ranking.ordered_pairs <= inside * outside, "rankings")
@@ -166,7 +171,8 @@ class ClassTally(Tally, frozen=True, kw_only=True):
         ranked = zip(self.rankings, self.class_rows, strict=False)
         if areas := [r.ordered_pairs / (n * (rows - n)) for r, n in ranked if 0 < n < rows]:
             metrics["auc"] = fmean(areas)
-        metrics["brier"] = self.loss / rows / (2 if len(classes) == 2 else 1)
+        if self.complete or not self.noise_variance:  # a site's own forest has no noised loss
+            metrics["brier"] = self.loss / rows / (2 if len(classes) == 2 else 1)
         return metrics
 
     @classmethod
@@ -186,7 +192,13 @@ class ClassTally(Tally, frozen=True, kw_only=True):
         return {label: proportion(right, rows) for label, (right, rows) in pairs if rows}
 
     def headline(self) -> Estimate | None:
-        return proportion(self.correct, self.rows) if self.rows else None
+        if not self.rows:
+            return None
+        exact, noise = proportion(self.correct, self.rows), _Z * math.sqrt(self.noise_variance)
+        if not noise:
+            return exact
+        margin = math.hypot((exact.high - exact.low) / 2, noise / self.rows)
+        return Estimate(exact.value, max(exact.value - margin, 0), min(exact.value + margin, 1))
 
     def paired_gain(self) -> Estimate | None:
         if self.gain is None or self.rows < 2:
@@ -194,7 +206,7 @@ class ClassTally(Tally, frozen=True, kw_only=True):
         total, squares = self.gain
         # Agresti and Min's half row in each cell keeps the interval open when the models agree.
         rows = self.rows + 2
-        margin = _Z * math.sqrt(max(squares - total**2 / rows, 0) + 1)
+        margin = _Z * math.sqrt(max(squares - total**2 / rows, 0) + 1 + 2 * self.noise_variance)
         value = total / self.rows
         low, high = (total - margin) / rows, (total + margin) / rows
         return Estimate(value, max(min(low, value), -1), min(max(high, value), 1))
@@ -205,6 +217,11 @@ def proportion(hits: int, rows: int) -> Estimate:
     centre = (hits + _Z**2 / 2) / (rows + _Z**2)
     margin = _Z * math.sqrt(hits * (rows - hits) / rows + _Z**2 / 4) / (rows + _Z**2)
     return Estimate(hits / rows, max(centre - margin, 0), min(centre + margin, 1))
+
+
+def score_bin(scores: Array) -> Array:
+    """The bin of a Ranking that each of `scores` falls in."""
+    return np.asarray(_SCORE_EDGES.searchsorted(scores))
 
 
 def _withhold(counts: Array, floor: int) -> Array:

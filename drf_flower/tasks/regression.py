@@ -59,6 +59,24 @@ class ErrorTally(Tally, frozen=True):
         sums = {name: total_of(parts, name) for name in ("loss_squares", "absolute_error")}
         return {"truth_mean": mean, "truth_spread": sum(spreads), **sums}
 
+    def rounded(self) -> Self:
+        if not self.rows:
+            return self
+
+        def coarse(value: float) -> float:
+            """To fewer digits than would show an ordinary row's part in a sum."""
+            return float(f"{value:.{max(1, len(str(self.rows)) - 2)}e}")
+
+        gain = self.gain and (coarse(self.gain[0]), coarse(self.gain[1]))
+        deviation = math.sqrt(self.truth_spread / self.rows) or abs(self.truth_mean) or 1.0
+        sums = ("loss", "loss_squares", "absolute_error", "truth_spread")
+        return msgspec.structs.replace(
+            self,
+            gain=gain and (gain[0], max(gain[1], gain[0] * gain[0] / self.rows)),
+            truth_mean=round(self.truth_mean, 1 - math.floor(math.log10(deviation))),
+            **{name: coarse(getattr(self, name)) for name in sums},
+        )
+
     def check(self, width: int) -> None:
         self._check_shared(_MAX_SUM, _MAX_SUM)
         squared_mean = self.truth_mean * self.truth_mean

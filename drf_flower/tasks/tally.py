@@ -10,6 +10,10 @@ from numpy.typing import ArrayLike
 from drf_flower.compiled import Array
 
 _MAX_ROWS = 10**12
+NOISED_NOTE = (
+    "The scores are rough: guarded sites add noise to their counts, and clip large errors. "
+    "Exact scores stay at each site."
+)
 
 
 class Estimate(msgspec.Struct, frozen=True, order=True):
@@ -27,6 +31,7 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
         rows: The number of test rows.
         loss: Their summed squared error.
         gain: The sum, and the sum of squares, of how much better than a rival each row fared.
+        noise_variance: Of the noise that sites added to a count of rows; 0 if all is exact.
     """
 
     headline_metric: ClassVar[str]  # the key in `metrics` that reports lead with
@@ -37,6 +42,7 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
     rows: int = 0
     loss: float = 0.0
     gain: tuple[float, float] | None = None
+    noise_variance: float = 0.0
 
     @classmethod
     def of(
@@ -66,6 +72,10 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
         """The subclass's own fields for `parts` together, none of which is empty."""
         raise NotImplementedError
 
+    def rounded(self) -> Self:
+        """With its sums rounded, since their last digits could carry single rows."""
+        raise NotImplementedError
+
     def check(self, width: int) -> None:
         """Raise ValueError unless a model with outputs of this `width` could give this tally."""
         raise NotImplementedError
@@ -90,6 +100,7 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
     def _check_shared(self, most_loss: float, most_gain_squares: float) -> None:
         require_part(0 <= self.rows <= _MAX_ROWS, "row count")
         require_part(0 <= self.loss <= most_loss, "sums")
+        require_part(0 <= self.noise_variance <= _MAX_ROWS, "noise")
         if self.gain:
             total, squares = self.gain
             possible = total * total <= 1.001 * squares * self.rows  # Cauchy–Schwarz
@@ -107,6 +118,7 @@ def combine(tallies: Iterable[Tally]) -> Tally:
     return type(given[0])(
         rows=total_of(parts, "rows"),
         loss=total_of(parts, "loss"),
+        noise_variance=total_of(parts, "noise_variance"),
         gain=tuple(total_of(parts, "gain")) if all(part.gain for part in parts) else None,
         **given[0]._combined_fields(parts),
     )

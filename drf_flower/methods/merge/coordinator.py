@@ -15,6 +15,7 @@ from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.trees import Trees
 from drf_flower.methods.merge.messages import Grow, SiteTrees
 from drf_flower.study import Study
+from drf_flower.table.labels import positions
 
 _LOWEST_SCORE = -1e250  # a regression tree's score is minus its squared error
 
@@ -66,6 +67,15 @@ def collect_trees(run: Run, request: Grow) -> Conversation[tuple[Forest, dict[st
             require(epsilon <= asked.epsilon and delta <= asked.delta, "its trees are not private")
 
     replies = yield from run.ask(request, SiteTrees, check)
+    tree = run.study.tree
+    if run.guarded and not run.study.privacy:
+        if not tree.bootstrap or tree.max_samples or tree.max_bins:
+            run.note("Guarded sites ignore bootstrap, max_samples and max_bins.")
+        named = {label for site in replies for label in run.descriptions[site].classes}
+        known = positions(list(named), run.schema.classes)
+        if named and (known < 0).any():
+            label = run.schema.classes[int(known.argmin())]
+            run.note(f"No site has enough people of class {label!r} to grow its own trees on it.")
     parts = [replace(sent.trees, sites=(site,) * len(sent.trees)) for site, sent in replies.items()]
     usual_settings = Counter(sent.grown_with for sent in replies.values()).most_common(1)[0][0]
     return Forest.averaging(run.schema, Trees.join(parts), grown_with=usual_settings), replies

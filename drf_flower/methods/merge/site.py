@@ -30,13 +30,9 @@ def _reply(request: Grow, trees: Trees, scores: TreeScores | None) -> SiteTrees:
 
 def grow(rows: SiteRows, request: Grow) -> SiteTrees:
     """The trees that `request` asks for, from the exact `rows`."""
-    forest = rows.grow(request.n_trees, request.settings, rows_to_grow_on(rows, request))
-    scores = None
-    if request.score or request.weigh:
-        held = np.flatnonzero(rows.ranking_rows)
-        # A score on a group under the floor would tell of its few rows.
-        held = held[rows.schema.task.usable(rows.targets[held], rows.policy.leaf_floor)]
-        scores = forest.score_trees(rows.values[held], rows.targets[held], rows.n_jobs)
+    asked = request.n_trees, request.settings, rows_to_grow_on(rows, request)
+    scored = request.score or request.weigh
+    forest, scores = rows.grow_and_score(*asked) if scored else (rows.grow(*asked), None)
     return replace(_reply(request, forest.trees, scores), grown_with=forest.grown_with)
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from drf_flower.compiled import Array
 from drf_flower.federation.fixed_point import ROUND_BYTES, Scale, bytes_of
 from drf_flower.federation.policy import LEAST_MASKED_SITES
+from drf_flower.federation.release import unmarked
 from drf_flower.federation.run import Conversation, CutShort, Run
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.sparse import SparseRows, starts_of
@@ -59,13 +60,16 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
     if masked and not accepted and len(run.nodes) < LEAST_MASKED_SITES:
         raise ValueError(f"the sites need secure sums over at least {LEAST_MASKED_SITES} sites")
     merged, _ = yield from collect_trees(run, request_for(study))
-    scale = pooling.scale(merged.trees)
+    trees = unmarked(merged.trees) if run.guarded else merged.trees
+    scale = pooling.scale(trees)
     try:
-        pooled = yield from _pooled_leaves(run, pooling, merged.trees, scale)
-        prior = pooling.prior(pooled, len(merged.trees))
-        request = Calibrate(merged.trees.with_leaves(pooled), prior, scale)
+        pooled = yield from _pooled_leaves(run, pooling, trees, scale)
+        prior = pooling.prior(pooled, len(trees))
+        request = Calibrate(trees.with_leaves(pooled), prior, scale)
         measured = yield from _measured(run, pooling, request)
     except CutShort as cause:
         run.note(f"The trees are merged but not refitted. {cause}")
         return {"refit": replace(merged, federation=Federation("refit", cut_short=True))}
-    return {"refit": replace(pooling.forest(request, measured), grown_with=merged.grown_with)}
+    record = Federation("refit", trees_per_site=tuple(map(merged.trees.sites.count, run.nodes)))
+    refitted = pooling.forest(request, measured)
+    return {"refit": replace(refitted, federation=record, grown_with=merged.grown_with)}

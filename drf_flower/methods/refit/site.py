@@ -19,12 +19,13 @@ _CALIBRATION_ROWS = 2000  # at each site; enough to fit two numbers
 def grow(rows: SiteRows, request: Grow) -> SiteTrees:
     """As for a merge, but `rows` of one class are split at random, for other sites to refit."""
     training = merge_site.rows_to_grow_on(rows, request)
-    one_class = rows.schema.width > 1 and len(np.unique(rows.targets[training])) == 1
-    if not one_class or rows.estimator is not None:
+    n_classes = len(np.unique(rows.targets[training]))
+    if rows.guard and rows.schema.width > 1:
+        n_classes = len(rows.guard.common_classes(training))
+    if rows.schema.width == 1 or n_classes != 1 or rows.estimator is not None:
         return merge_site.grow(rows, request)
-    coins = np.random.default_rng(rows.secret_seed("site")).integers(2, size=len(training))
     settings = replace(request.settings, max_features=1, class_weight=None)
-    trees = rows.grow(request.n_trees, settings, training, coins).trees
+    trees = rows.grow(request.n_trees, settings, training, at_random=True).trees
     trees = replace(trees, importances=SparseRows.empty(len(trees)))
     return SiteTrees(trees, np.empty(0), np.empty(0), request.settings)
 
