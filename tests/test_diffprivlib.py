@@ -43,12 +43,12 @@ def test_every_policy_learns_from_sorted_rows_with_any_labels(method, settings):
 
 
 def test_no_seed_reaches_it_and_no_rows_are_needed():
-    def thresholds():
+    def thresholds(name):
         np.random.seed(0)
-        site = client(slice(0), epsilon=1).make_site("a")
+        site = client(slice(0), epsilon=1).make_site(name)
         return reply(site, Grow(3, TreeSettings()), PUBLIC, seed=0).trees.cut_thresholds
 
-    first, second = thresholds(), thresholds()
+    first, second = thresholds("a"), thresholds("b")
     assert not set(first) & set(second) and first.min() >= 0 and first.max() <= 1
 
 
