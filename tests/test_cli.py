@@ -207,7 +207,8 @@ def test_private_training_from_a_drafted_schema(run, files):
     options = ("--target", "ill", "--missing", "age=0", "--epsilon", 2, "--schema", "schema.json")
     renamed = ("--label", "no=0", "--label", "yes=1", "--out", "out")
     assert "files have 0, 1" in run("simulate", *files[1:], *options, *renamed, code=1).err
-    run("simulate", *files[1:], *options, "--out", "out")
+    run("simulate", *files[1:], *options, "--honest-sites", 2, "--out", "out")
+    assert "only if at least 2 sites" in Path("out/report.html").read_text()
     model = load("out/model.drf")
     assert (model.federation_.method, model.federation_.epsilon) == ("private", 2)
     assert model.forest_.schema.reading.missing == {"age": ("0",)}

@@ -176,7 +176,7 @@ def test_a_cell_is_read_the_same_as_a_number_and_as_text():
                 values, labels, _ = PublicTable(X, cells, schema, None).encoded
                 assert values[:, 0].tolist() == ([0, 1] if column.categories else [1, 2])
                 assert labels.tolist() == [0, 1]
-    days = pd.DataFrame({"c": ["1970-01-03", "1970/01/03", "1970-01-03T01:00+01:00"]})
+    days = pd.DataFrame({"c": ["1970-01-03", "1970/1/3", "1970-01-03T01:00+01:00"]})
     table = PublicTable(days, [0] * 3, Schema((COLUMNS[1],), (0, 1)), None)
     assert table.encoded.values[:, 0].tolist() == [2] * 3
 

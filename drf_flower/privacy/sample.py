@@ -6,6 +6,7 @@ its column's dtype, because one odd cell can turn a column of numbers into float
 
 import datetime
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from drf_flower.table.encoding import as_table, in_schema_order, match_names, na
 from drf_flower.table.labels import positions
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
+_DAY = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)")  # as loosely as `predict` reads it
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 CellReader = Callable[[Any], float]
@@ -45,7 +47,8 @@ def _days(cell: Any) -> float:
     """Since 1970. A number counts days already."""
     if not math.isnan(number := _number(cell)):
         return number
-    moment = datetime.datetime.fromisoformat(str(cell).strip().replace("/", "-"))
+    text = _DAY.sub(lambda day: "{}-{:0>2}-{:0>2}".format(*day.groups()), str(cell).strip())
+    moment = datetime.datetime.fromisoformat(text)
     return (moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - _EPOCH) / datetime.timedelta(1)
 
 
