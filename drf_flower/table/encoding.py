@@ -61,15 +61,15 @@ def _is_numeric(table: Any) -> bool:
     return isinstance(table, np.ndarray) or all(t.kind in "biuf" for t in set(table.dtypes.values))
 
 
-def describe_columns(table: Any, min_rows: int = 1) -> tuple[Column, ...]:
-    """The name and kind of each column of `table`, and the categories with `min_rows` rows."""
+def describe_columns(table: Any) -> tuple[Column, ...]:
+    """The name and kind of each column of `table`, and its categories."""
     names = names_of(table) or [f"x{at}" for at in range(table.shape[1])]
     if _is_numeric(table):
         return tuple(map(Column, names))
     from drf_flower.table.series import describe_series
 
     columns = zip(names, table.items(), strict=True)
-    return tuple(describe_series(name, series, min_rows) for name, (_, series) in columns)
+    return tuple(describe_series(name, series) for name, (_, series) in columns)
 
 
 def describe_features(table: Any) -> Features:

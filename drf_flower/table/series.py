@@ -18,6 +18,7 @@ from drf_flower.table.spelling import merge_spellings
 
 # What pandas.api.types.infer_dtype calls the columns that we take as numbers.
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+_TELLING_CELLS = 2**16  # about as many as a file's first block has rows
 _CONVERTERS = {"number": "pd.to_numeric", "date": "pd.to_datetime"}
 
 
@@ -33,8 +34,14 @@ def _as_cells(indices: NDArray[np.intp], values: list[Any]) -> pa.ChunkedArray:
     return texts.take(pa.array(indices, mask=indices < 0))
 
 
-def describe_series(name: str, series: Any, min_rows: int) -> Column:
-    """The column `series`, called `name`, with the categories that have `min_rows` rows."""
+def _sample(indices: NDArray[np.intp], values: list[Any]) -> pa.ChunkedArray:
+    """The first cells with a value, which give the kind as a file's first block does."""
+    first = indices[indices >= 0][:_TELLING_CELLS]
+    return _as_cells(first, values[: first.max(initial=0) + 1])  # values are numbered as they come
+
+
+def describe_series(name: str, series: Any) -> Column:
+    """The column `series`, called `name`."""
     holds = pd.api.types.infer_dtype(series)
     if holds in _NUMBERS or holds.startswith("timedelta"):
         return Column(name)
@@ -42,21 +49,14 @@ def describe_series(name: str, series: Any, min_rows: int) -> Column:
         return Column(name, "date")
     declared = holds == "categorical"
     ordered = declared and bool(series.cat.ordered)
-    if ordered:
-        indices, values = series.cat.codes.to_numpy(), series.cat.categories.tolist()
-    else:
-        indices, values = distinct_values(series)
-    if not declared and (kind := cells.infer_kind(_as_cells(indices, values))) != "category":
+    indices, values = distinct_values(series)
+    texts = list(map(as_text, series.cat.categories.tolist() if ordered else values))
+    if not declared and (kind := cells.infer_kind(_sample(indices, values))) != "category":
         return Column(name, kind)
-    texts = list(map(as_text, values))
     merged, missing = merge_spellings([texts]), set(() if declared else cells.MISSING_BUT_NA)
-    rows: dict[str, int] = {}
-    counts = np.bincount(indices + np.intp(1), minlength=len(texts) + 1)[1:]
-    for text, count in zip(texts, counts.tolist(), strict=True):
-        if text.strip() not in missing:
-            rows[merged[text]] = rows.get(merged[text], 0) + count
-    kept = tuple(text for text, count in rows.items() if min_rows == 1 or count >= min_rows)
-    return Column(name, "category", kept if ordered else sorted_categories(kept), ordered=ordered)
+    kept = dict.fromkeys(merged[text] for text in texts if text.strip() not in missing)
+    categories = tuple(kept) if ordered else sorted_categories(kept)
+    return Column(name, "category", categories, ordered=ordered)
 
 
 def encode_series(column: Column, series: Any, reading: Reading | None) -> Any:

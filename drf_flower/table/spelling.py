@@ -38,15 +38,15 @@ def plain_spelling(text: str) -> str:
 
 def merge_spellings(sources: Iterable[Iterable[str]]) -> dict[str, str]:
     """For each text in `sources`, such as the sites' columns, the spelling that stands for it."""
+    held_by = [set(texts) for texts in sources]
+    merged = {text: text for texts in held_by for text in texts}
+    longer = {text: plain for text in merged if (plain := plain_spelling(text)) != text}
+    in_question = {*longer, *longer.values()}
     by_value: dict[str, list[tuple[int, str]]] = {}
-    for source, texts in enumerate(sources):
-        for text in texts:
-            by_value.setdefault(plain_spelling(text), []).append((source, text))
-    merged = {}
+    for source, texts in enumerate(held_by):
+        for text in texts & in_question:
+            by_value.setdefault(longer.get(text, text), []).append((source, text))
     for plain, uses in by_value.items():
-        if len(uses) == 1:
-            merged[uses[0][1]] = uses[0][1]
-            continue
         held = {(source, _code(text)) for source, text in uses}
         side_by_side = len(held) > len({source for source, _ in held})
         are_codes = side_by_side or len({code for _, code in held} - {plain}) > 1
