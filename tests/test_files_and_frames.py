@@ -11,12 +11,14 @@ from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut, cross_v
 from drf_flower import RandomForestClassifier, federate
 from drf_flower.cli.prediction import write_predictions
 from drf_flower.evaluation.split import pool
+from drf_flower.scaling import sources
 from drf_flower.table.categories import join_categories
 from drf_flower.table.columns import Column, Features
 from drf_flower.table.encoding import describe_features, encode
 from drf_flower.table.files import read_table
 from drf_flower.table.labels import sorted_classes
 from drf_flower.table.reading import Reading
+from drf_flower.tasks.classification import Classification
 
 Y = np.random.default_rng(0).random(120) < 0.5
 
@@ -119,6 +121,15 @@ def test_an_order_is_kept_alone_across_sites_and_pooled():
     assert describe_features(pool(sites)[0]).columns[0].categories == tuple(levels)
 
 
+def test_mpi_keeps_the_order_and_the_codes_of_a_file(tmp_path):
+    levels = ["none", "mild", "bad"]
+    X = pd.DataFrame({"a": pd.Categorical(levels[::-1], levels, True), "b": ["031", "31", "0031"]})
+    X.assign(y=[0, 1, 0]).to_parquet(path := tmp_path / "site.parquet")
+    schema, *_ = sources._convert(path, Reading("y"), Classification, tmp_path / "rows")
+    assert schema.columns == describe_features(X).columns
+    assert [c.categories for c in schema.columns] == [tuple(levels), ("31", "031", "0031")]
+
+
 def test_durations_and_far_dates():
     hour, last = datetime.timedelta(hours=1), datetime.date(9999, 12, 31)
     frame = pd.DataFrame(
@@ -141,7 +152,7 @@ def test_every_absent_column_is_named():
 @pytest.mark.parametrize("given", [("M", "F"), (1, 2), ("other", "other")])
 def test_a_mostly_unknown_column_is_an_error(given):
     model, X = fit(column("male", "female")), column(*given)
-    for rows in X, pd.concat([X] * 100), X.to_numpy():
+    for rows in X, pd.concat([X] * 2000), X.to_numpy():
         with pytest.raises(ValueError, match="most values in column 'a' are unknown"):
             model.predict(rows)
     assert len(model.predict(X[:1])) == 1

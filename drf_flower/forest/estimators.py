@@ -112,10 +112,11 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
         forest = self._fitted()
         schema = forest.schema
         table = in_schema_order(schema, as_table(X), type(self).__name__)
-        refuse_unknown_columns(schema, table, getattr(self, "grouping_columns_", ()))
         step = max(_BLOCK_CELLS // max(table.shape[1], schema.width), 2048)
-        if len(table) <= 2 * step:
-            return finish(forest.outputs(encode(schema, table), self.n_jobs))
+        whole = encode(schema, table) if len(table) <= 2 * step else None
+        refuse_unknown_columns(schema, table, whole, vars(self).get("grouping_columns_", ()))
+        if whole is not None:
+            return finish(forest.outputs(whole, self.n_jobs))
         # In blocks that stay in the cache, so that encoding and combining are threaded too.
         rows = getattr(table, "iloc", table)
         sample = finish(forest.outputs(encode(schema, rows[:1])))  # packs the trees, once

@@ -56,7 +56,7 @@ class DistributedForest:
         table = in_schema_order(self.schema, as_table(X), "the forest")
         values = encode(self.schema, table)
         require_same(self._worker.ranks, "to score rows of its own, use gather()", values)
-        refuse_unknown_columns(self.schema, table)
+        refuse_unknown_columns(self.schema, table, values)
         return self.vote(values)
 
     def predict(self, X: Any) -> Array:

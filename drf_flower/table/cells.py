@@ -76,8 +76,6 @@ def clean(
         cells = pc.if_else(cells, "True", "False")
     if pa.types.is_duration(cells.type):
         cells = pa.chunked_array([cells.to_numpy() / np.timedelta64(1, "s")])
-    if pa.types.is_floating(cells.type) and cells.type != pa.float16():
-        cells = _without(cells, pc.is_nan(cells))
     if not is_typed(cells):
         cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
         cells = _without(cells, pc.is_in(cells, pa.array(missing, pa.string())))
@@ -257,6 +255,8 @@ def to_categories(
 
     They are sorted, unless `order` lists them.
     """
+    if pa.types.is_floating(cells.type):
+        cells = _without(cells, cells.is_null(nan_is_null=True))
     encoded = cells.combine_chunks().dictionary_encode()
     texts = list(map(composed, encoded.dictionary.cast(pa.string()).to_pylist()))
     declared = list(map(composed, order))

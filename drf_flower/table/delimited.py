@@ -55,7 +55,7 @@ class TextSource(Source):
         header, self.notes = layout.find_header(records, reading, expected, self.unit)
         self.header_end, self.names = header.last, header.cells
         if last_comment and start:
-            self.notes = [f"Skipped the text above the header, line {header.first}."]
+            self.notes = [f"Skipped the comments that end on line {start}.", *self.notes]
 
     def _top(self) -> tuple[int, str]:
         """The number of the last line of comment at the file's top, and that line."""
@@ -65,8 +65,8 @@ class TextSource(Source):
                 if line.startswith(("#", '"#')):
                     last = number, line
                 elif line.strip():
-                    break
-        return last
+                    return last
+        return 0, ""  # every row starts with #, as in #1 and #2
 
     @contextmanager
     def _open(self) -> Iterator[TextIO]:

@@ -15,6 +15,7 @@ from drf_flower.table.reading import Reading, fold
 
 HEAD_LINES = 100  # in which the separator and the header are looked for
 BLOCK_CELLS = 2**21  # of a file that is not text
+_RULE = re.compile(r"[-=–—+ ]{2,}")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -83,7 +84,7 @@ def count_expected(cells: Iterable[str], expected: Collection[str]) -> int:
 def find_header(
     head: Sequence[Record], reading: Reading, expected: Collection[str], unit: str
 ) -> tuple[Record, list[str]]:
-    """The record that names the columns, and a note if text above it is skipped.
+    """The record that names the columns, and notes on what is skipped around it.
 
     Args:
         head: The first records, from `reading.header_line` on if that is given.
@@ -103,7 +104,12 @@ def find_header(
         at = _past_wide_titles(head, at, expected)
         _check_header(head[at], head[at + 1 :], reading.target, unit)
     note = f"Skipped the text above the header, {unit} {head[at].first}."
-    return head[at], [note] * any(filled[:at])
+    header, notes = head[at], [note] * any(filled[:at])
+    for below in head[at + 1 : at + 2]:
+        if _RULE.fullmatch("".join(below.cells)):
+            header = header._replace(last=below.last)
+            notes.append(f"Skipped the dashes under the header, {unit} {below.first}.")
+    return header, notes
 
 
 def _past_wide_titles(head: Sequence[Record], first: int, expected: Collection[str]) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from drf_flower.table.columns import Column, Features, as_text
+from drf_flower.table.encoding import Matrix, encode
 
 # These are rules of thumb.
 _FEWEST_CELLS = 10  # fewer say nothing about their column
@@ -28,27 +29,30 @@ def grouping_columns(schema: Features, table: Any) -> frozenset[str]:
     return frozenset(names)
 
 
-def refuse_unknown_columns(schema: Features, table: Any, grouping: Collection[str] = ()) -> None:
+def refuse_unknown_columns(
+    schema: Features, table: Any, values: Matrix | None = None, grouping: Collection[str] = ()
+) -> None:
     """Raise ValueError if most values in a column of categories are unknown, for no good reason.
 
     Args:
         schema: The model's columns.
         table: The rows to predict, with their columns in the schema's order.
+        values: Those rows encoded, if they are at hand. Otherwise a sample is encoded.
         grouping: The columns by which the training rows were grouped.
     """
     if len(table) < _FEWEST_CELLS or schema.all_numbers:
         return
-    import pandas as pd
-
-    if len(table) > _SAMPLED_ROWS:
+    if values is None:
         rows = np.random.default_rng(0).integers(len(table), size=_SAMPLED_ROWS)
         table = getattr(table, "iloc", table)[rows]
-    frame = pd.DataFrame(table) if isinstance(table, np.ndarray) else table
+        values = encode(schema, table)
+    mostly_missing = np.flatnonzero(2 * np.isnan(values).sum(axis=0) > len(values))
+    cells = getattr(table, "iloc", table)
     names = [
         column.name
-        for at, column in enumerate(schema.columns)
-        if 0 < len(column.categories) <= _MANY_CATEGORIES
-        and _is_recoded(column, frame.iloc[:, at], schema, column.name in grouping)
+        for at in mostly_missing
+        if 0 < len((column := schema.columns[at]).categories) <= _MANY_CATEGORIES
+        and _is_recoded(column, cells[:, at], schema, column.name in grouping)
     ]
     if names:
         known = schema.columns[schema.names.index(names[0])].categories
@@ -60,10 +64,13 @@ def refuse_unknown_columns(schema: Features, table: Any, grouping: Collection[st
         )
 
 
-def _is_recoded(column: Column, series: Any, schema: Features, is_grouping: bool) -> bool:
+def _is_recoded(column: Column, cells: Any, schema: Features, is_grouping: bool) -> bool:
+    import pandas as pd
+
     from drf_flower.table.cells import MISSING, loose_spelling
     from drf_flower.table.series import distinct_values
 
+    series = pd.Series(cells)
     indices, values = distinct_values(series)
     unknown = [at for at, value in enumerate(values) if column.code(value) is None]
     if not unknown:

@@ -46,7 +46,7 @@ class SheetSource(Source):
         head = filled[: layout.HEAD_LINES]
         header, above = layout.find_header(head, reading, expected, self.unit)
         self.names, self.notes = header.cells, notes + above
-        body = (record for record in filled if record.first > header.first)
+        body = (record for record in filled if record.first > header.last)
         texts, skipped = layout.data_rows(body, self.names, self.unit)
         skipped += _drop_footnotes(texts)
         block = layout.without_totals(layout.text_block(texts, len(self.names), skipped), self.unit)

@@ -51,8 +51,8 @@ class Classification(Task, frozen=True):
             )
 
     def encode(self, y: Any) -> Array:
-        found, codes = factorize(y)
-        return positions(self.classes, found.tolist())[codes]
+        labels, codes = factorize(y)
+        return positions(self.classes, labels.tolist())[codes]
 
     def usable(self, targets: Array, floor: int = 1) -> Array:
         known = targets >= 0
