@@ -6,64 +6,17 @@ import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
-from drf_flower.atomic import write_new
 from drf_flower.keys import new_key
 
 LIFETIME = timedelta(days=730)
 _UNENCRYPTED = serialization.NoEncryption()
 _CLOCK_SKEW = timedelta(days=1)
-_AUTHORITY = x509.Name.from_rfc4514_string("CN=drf-flower authority")
 _SERVER = x509.Name.from_rfc4514_string("CN=drf-flower coordinator")
-# The sixth flag is key_cert_sign.
-_SIGNS_CERTIFICATES_ONLY = x509.KeyUsage(
-    False, False, False, False, False, True, False, False, False
-)
-
-
-class Certificates(msgspec.Struct, frozen=True):
-    """The files that a TLS server needs. Sites get a copy of `authority` alone."""
-
-    authority: Path
-    server: Path
-    server_key: Path
-
-
-def write_certificates(folder: Path, host: str) -> Certificates:
-    """Make an authority, and a server certificate for `host` and for 127.0.0.1.
-
-    The authority's key is never stored, so it can vouch for no other server.
-    """
-    names = {_subject_name(host), _subject_name("127.0.0.1")}
-    authority_key, server_key = new_key(), new_key()
-    signer = authority_key.public_key()
-    authority = (
-        _draft(_AUTHORITY, signer)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(_SIGNS_CERTIFICATES_ONLY, critical=True)
-        .sign(authority_key, hashes.SHA384())
-    )
-    server = (
-        _draft(_SERVER, server_key.public_key())
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .add_extension(x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), critical=False)
-        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer), critical=False)
-        .sign(authority_key, hashes.SHA384())
-    )
-    folder = folder.resolve()
-    files = Certificates(folder / "ca.crt", folder / "server.crt", folder / "server.key")
-    secret = server_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, _UNENCRYPTED)
-    public = {files.authority: authority, files.server: server}
-    write_new(
-        private={files.server_key: secret},
-        public={path: each.public_bytes(Encoding.PEM) for path, each in public.items()},
-    )
-    return files
 
 
 def tls_key_path(study_path: str | os.PathLike[str]) -> Path:
@@ -81,7 +34,7 @@ def new_certificate(host: str) -> tuple[str, bytes]:
     """
     key, names = new_key(), {_subject_name(host), _subject_name("127.0.0.1")}
     certificate = (
-        _draft(_SERVER, key.public_key(), issuer=_SERVER)
+        _draft(key.public_key())
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), critical=False)
@@ -126,13 +79,11 @@ def _subject_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _draft(
-    subject: x509.Name, key: ec.EllipticCurvePublicKey, issuer: x509.Name = _AUTHORITY
-) -> x509.CertificateBuilder:
+def _draft(key: ec.EllipticCurvePublicKey) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     return x509.CertificateBuilder(
-        issuer_name=issuer,
-        subject_name=subject,
+        issuer_name=_SERVER,
+        subject_name=_SERVER,
         public_key=key,
         serial_number=x509.random_serial_number(),
         not_valid_before=now - _CLOCK_SKEW,

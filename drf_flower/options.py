@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
-Seconds = Annotated[float, msgspec.Meta(gt=0)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 DataMode = Literal["shared", "partitioned", "joint"]
 Inference = Literal["voting", "model"]
@@ -109,8 +108,9 @@ RUNNING = {
     "data": Option("data", str, "FILE", "The file of rows."),
     "out": Option("out", str, "PATH", "Where to write the results."),
     "name": Option("name", str, "NAME", "This site's name in reports; else a pseudonym."),
-    "validation": Option("validation", str, "FILE", "Rows at the coordinator to rank trees on."),
-    "timeout": Option("timeout", Seconds, "SECONDS", "For the wait for sites, and for each round."),
+    "study": Option("study", str, "FILE", "The study that the sites agreed on."),
+    "key": Option("key", str, "FILE", "This site's private key."),
+    "mapping": Option("mapping", str, "FILE", "How this site's file differs from the study."),
 }
 
 # Only `python -m drf_flower.scaling` takes these. Its --data is a mode, and its file is --file.

@@ -1,218 +1,197 @@
-"""Deployments with real processes: a SuperLink with TLS behind nginx, and sites."""
+"""`coordinate` and `site` as real processes, on a network that fails in each way we know."""
 
 import io
 import json
+import os
+import pty
 import re
 import shutil
+import signal
+import ssl
 import subprocess
-import sys
+import threading
+from base64 import b64encode
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
-from flower_runtime import (
-    HOSPITALS,
-    Runtime,
-    deployment,
-    find_nginx,
-    free_port,
-    stop,
-    wait_until,
-    write_site_files,
-)
-
-from drf_flower import SitePolicy, federate, load
-from drf_flower.deployment.site_app import UNUSABLE
-from drf_flower.table.files import read_table
+from flower_runtime import HOSPITALS, Runtime, free_port, stop, wait_until, write_site_files
+from parties import HANGS_AT_STEP, Proxy, draft_study, parties
+from tables import contents
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[1]
+FINISHED = "The study is finished"
 
 
-def results_in(folder, output):
-    assert (folder / "results.json").exists(), output
-    return json.loads((folder / "results.json").read_text())
+@pytest.fixture
+def live(tmp_path):
+    write_site_files(tmp_path, "abc")
+    draft_study(tmp_path, "abc", "--method", "refit", "--trees", 40)
+    with parties(tmp_path) as running:
+        yield running
 
 
-class Manual(Runtime):
-    """Runs the shell blocks of docs/deployment.md as they are, but on free ports."""
+def test_the_four_hospitals_follow_the_manual(tmp_path, real_data):
+    for name in HOSPITALS:
+        shutil.copyfile(real_data / "heart" / f"{name}.csv", tmp_path / f"{name}.csv")
+    page = (ROOT / "docs/deployment.md").read_text().replace("8443", str(free_port()))
+    blocks = re.findall(r"```sh\n(.*?)\n```", page, re.DOTALL)
 
-    def __init__(self, folder, cleanup):
-        super().__init__(folder, cleanup)
-        self.env["PATH"] += f":{Path(find_nginx()).parent}"
-        self.env["DRF_FLOWER_STATE"] = str(folder / "state")
-        (folder / "state").mkdir()
-        (folder / "state/secret").write_bytes(bytes(32))  # the same hold-outs every time
-        self.ports = {port: free_port() for port in ("8443", "8000", "9094")}
-        page = (ROOT / "docs/deployment.md").read_text()
-        page = re.sub("|".join(self.ports), lambda port: str(self.ports[port[0]]), page)
-        self.blocks = re.findall(r"```sh\n(.*?)\n```", page, re.DOTALL)
+    def terminal(words, name=""):
+        return "bash", "-ec", f"NAME={name}\nexec {next(b for b in blocks if words in b)}"
 
-    def terminal(self, words, name="", extra=""):
-        [block] = [block for block in self.blocks if words in block]
-        return "bash", "-ec", f"NAME={name}\n{block} {extra}"
-
-    def type(self, *block):
-        done = subprocess.run(
-            self.terminal(*block), env=self.env, cwd=self.folder, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    def start_sites(self, extra=""):
-        sites = [self.start(n, *self.terminal("drf-flower site", n, extra)) for n in HOSPITALS]
-        self.wait_for_sites(*HOSPITALS)
-        return sites
-
-
-@pytest.fixture(scope="module")
-def hospitals(tmp_path_factory, real_data):
-    folder = tmp_path_factory.mktemp("hospitals")
-    shutil.copytree(real_data / "heart", folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    folder.chmod(0o755)
     with ExitStack() as cleanup:
-        manual = Manual(folder, cleanup)
-        manual.type("drf-flower init")
-        manual.start_server("superlink", manual.ports["8000"], *manual.terminal("flower-superlink"))
-        manual.start_server("nginx", manual.ports["8443"], *manual.terminal("nginx"))
+        manual = Runtime(tmp_path, cleanup)
+        here = {"env": manual.env, "cwd": tmp_path, "text": True}
         for name in HOSPITALS:
-            assert f"Send {name}.key.pub" in manual.type("drf-flower site", name)
-            manual.type("supernode register", name)
-        yield manual
+            subprocess.run(terminal("drf-flower key", name), check=True, **here)
+        subprocess.run(terminal("drf-flower study"), check=True, **here)
+        sites = []
+        for name in HOSPITALS:
+            keyboard, typed = pty.openpty()
+            os.write(keyboard, b"yes\n")
+            log = cleanup.enter_context((tmp_path / f"{name}.log").open("w"))
+            streams = {"stdin": typed, "stdout": log, "stderr": log, "start_new_session": True}
+            sites.append(subprocess.Popen(terminal("drf-flower site", name), **streams, **here))
+            cleanup.callback(os.close, keyboard), cleanup.callback(os.close, typed)
+            cleanup.callback(stop, sites[-1])
+        coordinator = manual.start("coordinator", *terminal("drf-flower coordinate"))
+        manual.wait_for("Type yes", *HOSPITALS)
+        assert coordinator.wait(240) == 0, manual.log("coordinator")
+        manual.wait_for(FINISHED, *HOSPITALS)
+        for site, stop_signal in zip(sites, [signal.SIGINT, signal.SIGTERM] * 2, strict=True):
+            site.send_signal(stop_signal)
+            assert site.wait(30) == 0
+        predicted = subprocess.check_output(terminal("drf-flower predict"), **here)
+
+    def results(folder):
+        assert (tmp_path / folder / "report.html").exists()
+        return json.loads((tmp_path / folder / "results.json").read_text())
+
+    assert tuple(results("results")["sites"]) == HOSPITALS
+    assert results("results")["methods"]["joint"]["accuracy"] > 0.7  # the larger class is 0.55
+    assert results("va-results")["methods"]["joint"]["test_rows"] <= 200
+    model = (tmp_path / "results/model.drf").read_bytes()
+    assert (tmp_path / "va-results/model.drf").read_bytes() == model
+    risk = pd.read_csv(io.StringIO(predicted))["p_present"]
+    ill = pd.read_csv(tmp_path / "va.csv")["num"] > 0
+    assert risk[ill].mean() > risk[~ill].mean() + 0.1
+    assert not list(tmp_path.glob("home/.flwr/*"))
 
 
-def test_the_four_hospitals_follow_the_manual(hospitals):
-    sites = hospitals.start_sites()
-    output, first = hospitals.type("flwr run"), hospitals.folder / "coordinator/first"
-    for site in sites:
-        stop(site)
-    results = results_in(first, output)
-    assert tuple(results["sites"]) == HOSPITALS and not results["left_out"]
-    assert results["methods"]["rf_s_dts_wa"]["accuracy"] > 0.62  # the larger class is 0.55
-    assert "Site va took part" in output
-    assert "switzerland" in (first / "report.html").read_text()
-    assert (hospitals.folder / "va.drf").read_bytes() == (first / "model.drf").read_bytes()
+def test_a_run_resumes_to_the_same_model_whoever_is_killed(live):
+    a, b = live.site("a"), live.site("b", fault=HANGS_AT_STEP.format(3))
+    c = live.site("c", fault=HANGS_AT_STEP.format(-1))
+    coordinator = live.coordinate()
+    live.wait_for("HANGING", "b")
+    listening = re.findall("WATCHED: (.*)", "".join(map(live.log, ["coordinator", *"abc"])))
+    assert listening == [f"listens on ('127.0.0.1', {live.port})"]
+    for process in (coordinator, a):
+        children = Path(f"/proc/{process.pid}/task").glob("*/children")
+        assert not "".join(file.read_text() for file in children)
 
-    predicted = pd.read_csv(io.StringIO(hospitals.type("drf-flower predict")))
-    ill = pd.read_csv(hospitals.folder / "va.csv")["num"] > 0
-    assert list(predicted) == ["prediction", "p_absent", "p_present"]
-    assert predicted["p_present"][ill].mean() > predicted["p_present"][~ill].mean() + 0.1
+    coordinator.kill(), coordinator.wait()
+    live.wait_for("is not running", "a")
+    coordinator = live.coordinate()
+    b.kill(), b.wait()
+    b = live.site("b", approve=False, fault=HANGS_AT_STEP.format(4))
+    live.wait_for("HANGING", "b")
+    b.kill(), b.wait()
+    live.wait_for("Site b is gone. Waiting for b.", "coordinator")
+    b = live.site("b")
 
-
-def test_joint_under_secure_sums_equals_federate(hospitals):
-    sites = hospitals.start_sites("--allow joint")
-    settings = """--run-config 'method="joint" trees=20 max-depth=4 seed=3 out="joint"'"""
-    output = hospitals.type("flwr run", "", settings)
-    for site in sites:
-        stop(site)
-    results = results_in(hospitals.folder / "coordinator/joint", output)
-    assert tuple(results["sites"]) == HOSPITALS and not results["cut_short"]
-
-    deployed = load(hospitals.folder / "coordinator/joint/model.drf")
-    reading = deployed.forest_.schema.reading
-    tables = {name: read_table(hospitals.folder / f"{name}.csv", reading) for name in HOSPITALS}
-    local = federate(
-        {name: (table.X, table.y) for name, table in tables.items()},
-        "joint",
-        policy=SitePolicy.guarded(allow=["joint"], folder=hospitals.folder / "state"),
-        n_estimators=20,
-        max_depth=4,
-        random_state=3,
-        evaluate=True,
+    # The last site gets the model although the others have left.
+    live.wait_for(FINISHED, "a", "b")
+    live.wait_for("HANGING", "c")
+    for name, site in {"a": a, "b": b}.items():
+        site.terminate()
+        live.expect_exit(name, site, 0)
+    c.kill(), c.wait()
+    shutil.rmtree(live.folder / "out-c")
+    live.site("c", approve=False)
+    live.expect_exit("coordinator", coordinator, 0)
+    assert (
+        contents(live.model())
+        == contents(live.model("out-c"))
+        == contents(live.undisturbed_forest())
     )
-    rows = pd.concat([table.X for table in tables.values()])
-    np.testing.assert_array_equal(deployed.predict_proba(rows), local.predict_proba(rows))
+    assert len(list(live.folder.glob("home/site-state/approvals/*"))) == 3
 
 
-def test_the_manuals_stock_node_trains(hospitals):
-    node = hospitals.start("stock", *hospitals.terminal("flower-supernode"))
-    output = hospitals.type("flwr run", "", """--run-config 'sites=1 out="stock"'""")
-    stop(node)
-    results = results_in(hospitals.folder / "coordinator/stock", output)
-    assert results["sites"]["va"]["classes"] == ["absent", "present"]
+def test_a_site_outlives_a_bad_network_and_holds_up_no_other(live):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(live.folder / "study.tls.key")
+
+    def too_many_requests(client):
+        with tls.wrap_socket(client, server_side=True) as secured:
+            secured.recv(2**16), secured.recv(2**16)  # the headers, and the body
+            secured.sendall(b"HTTP/1.1 429 Slow\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n")
+
+    with Proxy(live.port) as proxy:
+        proxy.behave = lambda client: client.recv(2**16) and client.sendall(b"no handshake")
+        # The site gives up on a stalled handshake sooner than usual.
+        hasty = "import drf_flower.flower.supernode as node; node._TIMEOUT.connect = 2"
+        a = live.site("a", fault=hasty, HTTPS_PROXY=f"http://me:secret@{proxy.address}")
+        live.site("b"), live.site("c")
+        live.wait_for("cannot be reached: [SSL", "a")
+        proxy.behave = lambda client: client.recv(2**16) and client.recv(1)
+        live.wait_for("has stalled", "a")
+        proxy.behave = too_many_requests
+        live.wait_for("answers 429", "a")
+        live.wait_for("is not running", "b", "c")
+
+        broken = threading.Event()
+        proxy.behave = partial(proxy.relay, stall_until=broken)
+        coordinator = live.coordinate()
+        assert proxy.stalled.wait(120)
+        wait_until(lambda: live.steps_answered("b") == live.steps_answered("c") == [1, 2], "b, c")
+        proxy.behave = proxy.relay
+        broken.set()
+        live.expect_exit("coordinator", coordinator, 0)
+    assert live.steps_answered("b") == live.steps_answered("c") == [1, 2, 3, 4, 5]
+    assert b64encode(b"me:secret") in proxy.requests[0] and "secret" not in live.log("a")
+    assert a.poll() is None
 
 
-# Each is `drf-flower site` with one thing broken.
-FAULTY_SITE = """
-import os, signal, time
-from drf_flower.cli import main
-from drf_flower.federation import site
-{}
-main()
+FAST_CLOCK = """
+import datetime, flwr.supernode.node_auth_http_interceptor as signing
+now, seconds = signing.now, time.time
+signing.now, time.time = lambda: now() + datetime.timedelta(seconds=8), lambda: seconds() + 8
 """
-FAULTS = {
-    "killed": "site.Site.grow = lambda *_: os.kill(os.getpid(), signal.SIGKILL)",
-    "mute": "site.Site.grow = lambda *_: time.sleep(3600)",
-    "newer": "site.PROTOCOL += 1",
-}
 
 
-def test_a_run_outlasts_six_faults_and_names_each(tmp_path):
-    write_site_files(tmp_path, ["a", "b", "late", "twin", *FAULTS])
-    pd.read_csv(tmp_path / "a.csv").drop(columns="x1").to_csv(tmp_path / "wrong.csv", index=False)
-    with deployment(tmp_path) as live:
-        app = live.write_app()
-
-        def start(node, name=None, **how):
-            name = name or node
-            return live.start_site(node, f"{name}.csv", "--name", name, "--target", "y", **how)
-
-        for name in ("a", "b", "wrong", "twin"):
-            start(name)
-        start("other-twin", "twin")
-        faulty = {
-            name: start(name, program=(sys.executable, "-c", FAULTY_SITE.format(fault)))
-            for name, fault in FAULTS.items()
-        }
-        live.register("late")
-        live.wait_for_sites("a", "b", "wrong", "twin", "other-twin", *FAULTS)
-        config = 'sites=8 trees=10 timeout=40 out="faults"'
-        run = live.start("run", "flwr", "run", app, "--stream", "--run-config", config)
-        wait_until(lambda: "Replied" in live.log("a"), "the first round")
-        start("late")
-        run.wait(180)
-        faulty["mute"].kill()
-
-        output = live.log("run")
-        results = results_in(tmp_path / "faults", output)
-        assert load(tmp_path / "faults/model.drf").federation_.sites == ("a", "b")
-        late = re.search(r"as node (\d+)", live.log("late"))[1]
-        reasons = {
-            "killed": "did not reply",
-            "mute": "did not reply",
-            "newer": "it speaks protocol",
-            "twin": "more than one node has this name",
-            "wrong": "lacks the column 'x1'",
-            f"at node {late}": "after the run began",
-        }
-        assert results["left_out"].keys() == reasons.keys()
-        for site, reason in reasons.items():
-            assert re.search(f"Site {site} was left out: .*{reason}", output)
-        assert faulty["killed"].poll() == -9 and "Traceback" not in output
+def test_a_fast_clock_and_a_proxys_password_are_named(tmp_path):
+    write_site_files(tmp_path, "abc")
+    draft_study(tmp_path, "abc", "--epsilon", 1)
+    with parties(tmp_path) as live, Proxy(live.port) as proxy:
+        proxy.greeting = b"407 Proxy Authentication Required"
+        coordinator = live.coordinate()
+        live.site("a", fault=FAST_CLOCK)
+        b = live.site("b", HTTPS_PROXY=f"http://{proxy.address}", PYTHONIOENCODING="ascii")
+        live.expect_exit("b", b, 1)
+        assert "wants a user name and password" in live.log("b") and len(proxy.requests) == 1
+        assert "\\u03b5 = 1" in live.log("b")
+        live.wait_for("clock is more than 5 seconds fast", "a")
+        coordinator.send_signal(signal.SIGINT)
+        live.expect_exit("coordinator", coordinator, 130)
 
 
-def test_stock_nodes_run_both_examples_and_keep_their_errors(tmp_path):
-    write_site_files(tmp_path, "ab")
-    with deployment(tmp_path) as live:
-        for name in "ab":
-            live.start_stock_node(name, {"data": f"{name}.csv", "target": "y", "name": name})
-        for example in ("classic", "message_api"):
-            [code] = (ROOT / "examples" / example).glob("*.py")
-            assert len(code.read_text().splitlines()) < 30
-            output = live.run(code.parent, config={"out": f"{example}.drf"})
-            assert (tmp_path / f"{example}.drf").exists(), output
-            model, rows = load(tmp_path / f"{example}.drf"), pd.read_csv(tmp_path / "a.csv")
-            assert model.federation_.sites == ("a", "b")
-            assert model.score(rows.drop(columns="y"), rows["y"]) > 0.8
-
-        (tmp_path / "b.csv").write_text("x0,y\n1,no\n2,no\n3,no\nLovelace,no\n")
-        output = live.run(live.write_app())
-        assert re.search(f"The run failed: .*Site b: {UNUSABLE}", output), output
-        assert "Lovelace" in live.log("b")
-        status = live.flwr("ls", "--format", "json").stdout
-        assert "finished:failed" in status
-        for secret in ("Lovelace", "b.csv", "Traceback"):
-            assert secret not in output + status + live.log("superlink")
+def test_all_sites_approve_anew_once_one_has_changed_its_rows_in_mid_run(live):
+    sites = [live.site("a", fault=HANGS_AT_STEP.format(4)), live.site("b"), live.site("c")]
+    coordinator = live.coordinate()
+    live.wait_for("HANGING", "a")
+    stop(sites[0])
+    pd.read_csv(live.folder / "a.csv")[20:].to_csv(live.folder / "a.csv", index=False)
+    sites[0] = live.site("a")
+    live.expect_exit("coordinator", coordinator, 1)
+    assert "Every site must start again" in live.log("coordinator")
+    live.wait_for("start it again and approve", *"abc")
+    assert "This site refused a request" in live.log("b")
+    for name, site in zip("abc", sites, strict=True):
+        stop(site)
+        live.site(name)
+    live.expect_exit("coordinator", live.coordinate(), 0)

@@ -7,7 +7,7 @@ import typer
 
 from drf_flower.checks import Faults
 from drf_flower.cli.commands import check, export, predict, schema, simulate
-from drf_flower.cli.deployment_commands import init, site
+from drf_flower.cli.deployment_commands import coordinate, site
 from drf_flower.cli.study_commands import fingerprint, key, study
 from drf_flower.command_line import new_app
 
@@ -15,7 +15,18 @@ from drf_flower.command_line import new_app
 def build_app() -> typer.Typer:
     """The app with every command."""
     app = new_app("Train one random forest across sites that cannot pool their rows.")
-    for command in (check, simulate, predict, export, schema, key, study, fingerprint, init, site):
+    for command in (
+        check,
+        simulate,
+        predict,
+        export,
+        schema,
+        key,
+        study,
+        fingerprint,
+        site,
+        coordinate,
+    ):
         app.command()(command)
     return app
 

@@ -1,73 +1,93 @@
-"""The `init` and `site` commands. They import Flower and NumPy only once they run."""
+"""The `site` and `coordinate` commands. They import Flower and NumPy only once they run."""
 
+import io
 import logging
 import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+from drf_flower.checks import require
 from drf_flower.command_line import with_options
-from drf_flower.options import READING, SITE
+from drf_flower.options import POLICY, take
+
+_INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
 
 
-def init(
-    folder: Annotated[Path, Argument(metavar="DIR", help="Where to write the app.")],
-    host: Annotated[str, Option(help="The name or IP address that sites dial.")] = "localhost",
-    port: Annotated[int, Option(help="The port that sites dial.")] = 8443,
-    superlink_port: Annotated[int, Option(help="The SuperLink's port, on loopback.")] = 8000,
-    sites: Annotated[int, Option(min=1, help="How many sites a run waits for.")] = 2,
-) -> None:
-    """Write a coordinator's Flower app, certificates and proxy config."""
-    from drf_flower.deployment.project import write_project
-
-    print(write_project(folder, host, port, superlink_port, sites))
+@contextmanager
+def _long_running() -> Iterator[None]:
+    """Set up a command that may run for days, in a service or behind any pipe."""
+    os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # read when Flower is imported
+    logging.getLogger("flwr").disabled = True  # it logs every call, in its own terms
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("\nStopped before the study's end. The same command resumes it.", file=sys.stderr)
+        raise Exit(_INTERRUPTED) from None
 
 
 @with_options(
-    [*READING, "task", *SITE],
-    required=["target"],
-    helps={
-        "task": "What to check the target for.",
-        "out": "Keep each run's final model in this file.",
-        "epsilon": "Answer only private runs, up to this total ε.",
-        "delta": "The total δ of that budget; by default 1e-6.",
-        "schema": "The public schema, for a budget.",
-    },
+    ["separator", "decimal", "dates", "encoding", "header_line", "leaf_floor"],
+    helps={"leaf_floor": "The lowest leaf_floor that this site accepts; by default 5."},
 )
 def site(
     file: Annotated[Path, Argument(metavar="FILE", help="This site's rows.")],
-    superlink: Annotated[str, Option(metavar="HOST:PORT", help="The coordinator's address.")],
+    study: Annotated[Path, Option(metavar="FILE", help="The study that the sites agreed on.")],
+    key: Annotated[Path, Option(metavar="FILE", help="This site's key, from `drf-flower key`.")],
+    out: Annotated[Path, Option(metavar="DIR", help="For the model and this site's own report.")],
     given: dict[str, Any],
-    ca: Annotated[Path | None, Option(help="The coordinator's ca.crt.")] = None,
-    key: Annotated[Path | None, Option(help="This site's key, made on first use.")] = None,
+    mapping: Annotated[
+        Path | None, Option(metavar="FILE", help="How this site's file differs from the study.")
+    ] = None,
+    approve: Annotated[
+        str | None, Option(metavar="FINGERPRINT", help="Approve the study without being asked.")
+    ] = None,
 ) -> None:
-    """Take part in a coordinator's runs, running none of its code."""
-    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")  # read when Flower is imported
-    from drf_flower.deployment.disclosure import disclosure
-    from drf_flower.deployment.site_app import client_app, open_client, site_name
-    from drf_flower.flower.supernode import check_address, run_supernode
-    from drf_flower.keys import write_node_keys
-    from drf_flower.study import DEFAULT_TASK
-    from drf_flower.tasks import find_task
+    """Check a file against a study, approve the study, and take part in it.
 
-    check_address(superlink)
-    task = find_task(given.pop("task", DEFAULT_TASK))
-    given["data"] = str(file)
-    # Read once: whatever happens to the file, every round sees the same rows.
-    client, notes = open_client(given)
-    this_site = client.make_site(site_name(given))
-    print(*notes, disclosure(this_site, task), sep="\n")
-    print(f"Each reply is logged in {this_site.policy.file('replies.jsonl')}", flush=True)
-    key = key or this_site.policy.file(f"{quote(this_site.name, safe='')}.key")
-    if not key.exists():
-        print(
-            f"\nMade this site's key, {key}, which stays here.\n"
-            f"Send {write_node_keys(key)} to the coordinator.\n"
-            "Once it is registered, run this command again."
+    The site dials the coordinator, opens no port, and runs none of the coordinator's code.
+    """
+    with _long_running():
+        from drf_flower.deployment.participating import take_part
+        from drf_flower.federation.policy import SitePolicy
+        from drf_flower.table.reading import parse_reading
+
+        policy = SitePolicy.guarded(**take(given, POLICY))
+        take_part(
+            *(file, study, key),
+            mapping=mapping,
+            reading=parse_reading(**given),
+            policy=policy,
+            fingerprint=approve,
+            out=out.expanduser(),
         )
-        return
-    logging.getLogger("drf_flower").addHandler(logging.StreamHandler())
-    logging.getLogger("drf_flower").setLevel(logging.INFO)
-    run_supernode(client_app(lambda _: client), superlink, private_key=key, root_certificates=ca)
+
+
+def coordinate(
+    study: Annotated[
+        Path, Argument(metavar="STUDY", help="The study, with its TLS key beside it.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="For the model and the report.")],
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Where to listen, if not on the port that sites dial."),
+    ] = None,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="For the sites to connect, and for each answer.")
+    ] = 3600,
+) -> None:
+    """Wait for a study's sites, train with them, and write the model and the report."""
+    require(timeout > 0, f"--timeout takes seconds above 0, not {timeout:g}")
+    with _long_running():
+        from drf_flower.deployment import coordinating
+
+        coordinating.coordinate(study, out, listen, timeout)

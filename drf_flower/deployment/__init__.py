@@ -1,1 +1,1 @@
-"""What sites and a coordinator on separate machines need around Flower."""
+"""A study across machines: what `coordinate` and `site` do, and an app for stock nodes."""

@@ -40,6 +40,7 @@ from drf_flower.privacy.sample import PublicTable
 from drf_flower.study import Study
 from drf_flower.table.reading import fold
 
+APPROVE_AGAIN = "Its operator must approve the study again"
 _PRIVATE_FILE = 0o600
 
 
@@ -130,7 +131,7 @@ class Approval:
                 self.end()
                 raise Refused(
                     f"it has answered another request at step {step} of this study, as happens "
-                    "once any site approves anew. Its operator must approve the study again"
+                    f"once any site approves anew. {APPROVE_AGAIN}"
                 )
 
     def kept(self, step: int) -> Packet | None:

@@ -18,11 +18,11 @@ from flwr.common import (
 
 from drf_flower.federation.coordinator import Coordinator
 from drf_flower.federation.protocol import Evaluation
-from drf_flower.flower.records import KEY, arrays_of, packet_from, read_arrays, scalars_of
+from drf_flower.federation.run import Interrupted, log
+from drf_flower.flower.records import KEY, answer_in, arrays_of, scalars_of
 from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
 from drf_flower.methods import METHODS
-from drf_flower.packet import Packet
 from drf_flower.study import Study
 from drf_flower.tasks.tally import combine
 
@@ -31,16 +31,10 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 3600.0  # seconds, as in Flower's own `Strategy.start`
 _POLL_SECONDS = 0.2  # between looks at the connected nodes
+# A study that gets no further in so many restarts has a broken node, which waiting cannot mend.
+_FRUITLESS_RESTARTS = 3
 
 Results = Sequence[tuple[Hashable, FitRes | EvaluateRes]]
-
-
-def _packet(result: FitRes | EvaluateRes) -> Packet | str:
-    try:
-        arrays = read_arrays(result.parameters.tensors) if isinstance(result, FitRes) else []
-        return packet_from(arrays, result.metrics)
-    except ValueError as error:
-        return f"its reply is malformed: {error}"
 
 
 def _users_view(results: Results) -> list[tuple[int, dict[str, Scalar]]]:
@@ -106,6 +100,7 @@ class FlowerCarrier(ABC):
         self._coordinator = Coordinator(self.study, METHODS, deliver=True)
         self.rounds = self._coordinator.training_rounds
         self._asked: list[Any] = []
+        self._furthest_round = self._fruitless_restarts = 0  # of a study that was interrupted
 
     @property
     def forests(self) -> dict[str, Forest]:
@@ -136,15 +131,17 @@ class FlowerCarrier(ABC):
     def _wait_for_nodes(self, connected: Callable[[], Iterable[Any]]) -> list[Any]:
         """The connected nodes, once there are enough and no more are arriving."""
         deadline, before = time.monotonic() + self.timeout, -1
+        consortium = self.study.consortium
+        needed = len(consortium.sites) if consortium else self.study.min_sites
         while len(nodes := list(connected())) < self._least_nodes or len(nodes) > before:
             if time.monotonic() > deadline and len(nodes) < self._least_nodes:
-                if len(nodes) >= self.study.min_sites:
+                if len(nodes) >= needed:
                     absent = self._least_nodes - len(nodes)
                     self._coordinator.run.note(f"{absent} expected nodes did not connect in time.")
                     break
                 raise TimeoutError(
                     f"{len(nodes)} nodes connected in {self.timeout:g} s, "
-                    f"and training needs {self.study.min_sites}"
+                    f"and training needs {needed}"
                 )
             before = len(nodes)
             time.sleep(_POLL_SECONDS)
@@ -163,10 +160,27 @@ class FlowerCarrier(ABC):
 
     def _receive(self, results: Results) -> None:
         by_node = dict(results)
-        self._coordinator.receive(
-            (node, _packet(by_node[node]) if node in by_node else "it failed or did not reply")
-            for node in self._asked
-        )
+        try:
+            self._coordinator.receive(
+                (
+                    node,
+                    answer_in(by_node[node]) if node in by_node else "it failed or did not reply",
+                )
+                for node in self._asked
+            )
+        except Interrupted as interruption:
+            self._start_again(interruption)
+
+    def _start_again(self, interruption: Interrupted) -> None:
+        """Resume a study, whose sites answer as before, unless that has proved fruitless."""
+        if (reached := self._coordinator.run.rounds) > self._furthest_round:
+            self._furthest_round, self._fruitless_restarts = reached, 0
+        else:
+            self._fruitless_restarts += 1
+        if self._fruitless_restarts == _FRUITLESS_RESTARTS:
+            raise interruption
+        log.warning("%s The study starts again once all are there.", interruption)
+        self._coordinator = Coordinator(self.study, METHODS, deliver=True)
 
     @abstractmethod
     def _extra_round(self, server_round: int) -> Results:
@@ -175,7 +189,7 @@ class FlowerCarrier(ABC):
     def _aggregate_training(self, server_round: int, results: Results) -> dict[str, Scalar]:
         """Take the results of one of Flower's rounds, and return the user's metrics."""
         metrics = self._receive_training(results)
-        # Flower fixed the number of rounds beforehand, and very large sums need more.
+        # Flower fixed the number of rounds beforehand, and a restart or very large sums need more.
         while server_round >= self.rounds and self._training:
             metrics = self._receive_training(self._extra_round(server_round))
         return metrics

@@ -2,7 +2,6 @@
 
 from flwr.client import Client, NumPyClient
 from flwr.common import (
-    Code,
     EvaluateIns,
     EvaluateRes,
     FitIns,
@@ -11,13 +10,10 @@ from flwr.common import (
     GetParametersRes,
     GetPropertiesIns,
     GetPropertiesRes,
-    Status,
     ndarrays_to_parameters,
 )
 
-from drf_flower.flower.records import read_arrays
-
-_OK = Status(Code.OK, "Success")
+from drf_flower.flower.records import OK, read_arrays
 
 
 class ClassicClient(Client):
@@ -30,12 +26,12 @@ class ClassicClient(Client):
         """The client's `fit` for the instruction `ins`."""
         request = read_arrays(ins.parameters.tensors)
         arrays, n_examples, metrics = self.numpy_client.fit(request, ins.config)
-        return FitRes(_OK, ndarrays_to_parameters(arrays), n_examples, metrics)
+        return FitRes(OK, ndarrays_to_parameters(arrays), n_examples, metrics)
 
     def evaluate(self, ins: EvaluateIns) -> EvaluateRes:
         """The client's `evaluate` for the instruction `ins`."""
         request = read_arrays(ins.parameters.tensors)
-        return EvaluateRes(_OK, *self.numpy_client.evaluate(request, ins.config))
+        return EvaluateRes(OK, *self.numpy_client.evaluate(request, ins.config))
 
     def get_properties(self, ins: GetPropertiesIns) -> GetPropertiesRes:
         """As Flower answers `ins`. No strategy of ours asks, but a user's subclass may answer."""

@@ -9,12 +9,24 @@ import re
 from collections.abc import Iterable
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Context
-from flwr.common import NDArray, NDArrays, Scalar
+from flwr.app import Array, ArrayRecord, Context, Message, MessageType, RecordDict
+from flwr.common import (
+    Code,
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    NDArray,
+    NDArrays,
+    Scalar,
+    Status,
+    ndarrays_to_parameters,
+)
 
+from drf_flower.flower import internals
 from drf_flower.packet import Packet, from_tensors, to_tensors
 
 KEY = "drf-flower"  # of a packet's header in config and metrics, and of our state in the context
+OK = Status(Code.OK, "Success")
 
 # What `np.save` writes before a one-dimensional array of numbers, the only kind in a packet.
 _NPY_HEADER = re.compile(
@@ -52,6 +64,49 @@ def arrays_of(packet: Packet) -> NDArrays:
 def scalars_of(packet: Packet) -> dict[str, Scalar]:
     """The config or metrics to send for `packet`."""
     return {KEY: packet.header.decode()}
+
+
+def request_content(request: Packet) -> RecordDict:
+    """The content of a training message that carries `request`."""
+    parameters = ndarrays_to_parameters(arrays_of(request))
+    return internals.fitins_to_recorddict(FitIns(parameters, scalars_of(request)), False)
+
+
+def _evaluates(message: Message) -> bool:
+    return message.metadata.message_type.startswith(MessageType.EVALUATE)
+
+
+def request_in(message: Message) -> Packet:
+    """The packet in a training or evaluation `message`. It is empty if there is none of ours."""
+    read = (
+        internals.recorddict_to_evaluateins
+        if _evaluates(message)
+        else internals.recorddict_to_fitins
+    )
+    try:
+        instruction = read(message.content, False)
+        return packet_from(read_arrays(instruction.parameters.tensors), instruction.config)
+    except (KeyError, TypeError, ValueError):
+        return Packet(b"", [])
+
+
+def reply_to(message: Message, answer: Packet) -> Message:
+    """The reply to `message` that carries `answer`, and no count or metric beside it."""
+    if _evaluates(message):
+        content = internals.evaluateres_to_recorddict(EvaluateRes(OK, 0.0, 0, scalars_of(answer)))
+    else:
+        result = FitRes(OK, ndarrays_to_parameters(arrays_of(answer)), 1, scalars_of(answer))
+        content = internals.fitres_to_recorddict(result, False)
+    return Message(content, reply_to=message)
+
+
+def answer_in(result: FitRes | EvaluateRes) -> Packet | str:
+    """The packet in a node's `result`, or the reason why there is none."""
+    try:
+        arrays = read_arrays(result.parameters.tensors) if isinstance(result, FitRes) else []
+        return packet_from(arrays, result.metrics)
+    except ValueError as error:
+        return f"its reply is malformed: {error}"
 
 
 def keep_state(context: Context, state: Packet) -> None:

@@ -1,156 +1,207 @@
-"""A SuperNode that runs one installed ClientApp, whatever app the coordinator submits.
+"""A SuperNode that carries our packets and nothing else.
 
-It speaks Flower's Fleet API and calls the ClientApp in its own process. It never downloads the
-submitted bundle, starts no process and listens on no port.
+It speaks Flower's Fleet API, to `drf-flower coordinate` or to a stock SuperLink. It never
+downloads a submitted app, starts no process and listens on no port. It outlasts every fault of
+the network, and says what each one is.
 """
 
-import logging
-import pkgutil
-import signal
+import itertools
+import ssl
+import threading
 import time
-from functools import lru_cache, partial
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
 
 import httpx
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import load_ssh_private_key
-from cryptography.x509 import load_pem_x509_certificates
-from flwr.app import Context, Error, Message, RecordDict, UserConfig
-from flwr.clientapp import ClientApp
+from flwr.app import Message
 
+from drf_flower.checks import refuse_past
 from drf_flower.flower import internals
-from drf_flower.flower.internals import ErrorCode, ObjectTree, RunNotRunningException
+from drf_flower.flower.faults import (
+    explain,
+    is_passing,
+    seconds_asked_for,
+    stop_if_proxy_wants_password,
+)
+from drf_flower.flower.internals import ObjectTree
+from drf_flower.flower.records import reply_to, request_in
+from drf_flower.flower.wire import (
+    HEARTBEAT_SECONDS,
+    MAX_CALL_BYTES,
+    MAX_TRANSFER_BYTES,
+    fits_inline,
+)
+from drf_flower.keys import SiteKey
+from drf_flower.packet import Packet
 
-FAILURE_REASON = "The site could not answer. Its own log says why."
-_POLL_SECONDS = 0.5
-_RUNS_REMEMBERED = 16  # nodes are not told when a run ends
-
-_log = logging.getLogger("flwr")
-
-
-def _retry_polls(response: httpx.Response) -> None:
-    """A SuperLink answers 500 while a large model locks its database, which would end the node."""
-    polling = response.url.path.endswith(("/pull-messages", "/send-node-heartbeat"))
-    if polling and response.status_code == httpx.codes.INTERNAL_SERVER_ERROR:
-        response.status_code = httpx.codes.SERVICE_UNAVAILABLE
-
-
-def _configure(client: httpx.Client) -> None:
-    # Redirects would let the coordinator aim requests at the site's network.
-    client.follow_redirects = False
-    client.event_hooks["response"].append(_retry_polls)
-
-
-def check_address(superlink: str) -> None:
-    """Raise ValueError unless `superlink` is HOST:PORT."""
-    if "/" in superlink or not internals.parse_address(superlink):
-        raise ValueError(f"the SuperLink's address must be HOST:PORT, not {superlink!r}")
+_TIMEOUT = httpx.Timeout(30, connect=10)  # seconds without a byte; a poll is held for less
+# Waits start short, so that a round is quick, and double while nothing changes.
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 2.0
+_REPORTED_SECONDS = 0.0  # Flower asks how long an answer took, which would tell of the rows
 
 
-def run_supernode(
-    client_app: ClientApp | str,
-    superlink: str,
-    *,
-    private_key: Path,
-    root_certificates: Path | None = None,
-    node_config: UserConfig | None = None,
-) -> None:
-    """Answer a SuperLink over TLS, until Ctrl-C or SIGTERM.
+def _wait(attempt: int) -> float:
+    return float(min(_SHORTEST_WAIT * 2 ** min(attempt, 10), _LONGEST_WAIT))
+
+
+def _check_response(response: httpx.Response) -> None:
+    """Runs before the body is read, which it then is only if it is of a known, bounded size."""
+    response.raise_for_status()
+    length = response.headers.get("content-length", "")
+    known = length.isdecimal() and not {"content-encoding", "transfer-encoding"} & {
+        *response.headers
+    }
+    if not known or int(length) > MAX_CALL_BYTES:
+        raise ValueError(f"a response must state its size, of at most {MAX_CALL_BYTES:,} bytes")
+
+
+class SuperNode:
+    """One site's connection. Use it in a `with` block, and call `serve`.
 
     Args:
-        client_app: The app, or its `module:name`. Its `context.run_config` is empty, since that
-            would come from the submitted bundle.
-        superlink: HOST:PORT.
-        private_key: The file of this node's key, which the coordinator has registered.
-        root_certificates: The authorities to trust, in place of the public ones.
-        node_config: The app's `context.node_config`.
+        address: The SuperLink's HOST:PORT.
+        certificate: The only one to trust, in PEM form.
+        key: The site's, which the SuperLink has registered.
+        tell: Gets a sentence whenever the connection is made, or fails in a new way.
     """
-    check_address(superlink)
-    key = _read_key(private_key)
-    trusted = _read_certificates(root_certificates) if root_certificates else None
-    app = pkgutil.resolve_name(client_app) if isinstance(client_app, str) else client_app
-    if not isinstance(app, ClientApp):
-        raise ValueError(f"{client_app} is not a ClientApp")
 
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop_signal, signal.default_int_handler)
-    try:
-        _serve(app, superlink, key, trusted, node_config or {})
-    except KeyboardInterrupt as stop:
-        # Flower also interrupts its own process, when the SuperLink stops accepting the key.
-        cause = stop.__context__
-        if not (isinstance(cause, httpx.HTTPStatusError) and cause.response.status_code == 401):
-            return
-    except SystemExit:  # Flower has logged why it could not connect
-        pass
-    raise ConnectionError(
-        f"{superlink} refused or dropped this node. Check the address, the certificate and this "
-        "machine's clock, and that the coordinator has registered the key. A key serves one node "
-        "at a time, and stays taken for a minute after its node is killed."
-    )
+    def __init__(
+        self, address: str, certificate: str, key: SiteKey, tell: Callable[[str], None]
+    ) -> None:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            tls.load_verify_locations(cadata=certificate)
+        except (ssl.SSLError, TypeError, ValueError):
+            raise ValueError("the coordinator's certificate in the study cannot be read") from None
+        self._address, self._public_key = address, internals.public_key_to_bytes(key.public_key())
+        self._http, self._call_once = internals.fleet_client(address, tls, key)
+        self._http.follow_redirects = False  # or a coordinator could aim at the site's network
+        self._http.timeout = _TIMEOUT
+        self._http.headers["accept-encoding"] = "identity"
+        self._http.event_hooks["response"].append(_check_response)
+        self._node_id: int | None = None
+        self._closed = threading.Event()
+        self._tell_operator, self._last_told = tell, ""
 
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._beat, daemon=True).start()
+        return self
 
-def _serve(
-    app: ClientApp,
-    superlink: str,
-    key: ec.EllipticCurvePrivateKey,
-    trusted: bytes | None,
-    node_config: UserConfig,
-) -> None:
-    """Returns only after a connection error, which Flower logs and swallows."""
-    with internals.connect(superlink, trusted, key, _configure) as calls:
-        node_id, receive, send, _get_run, _get_bundle, pull, push, confirm = calls
-        _log.info("Connected to %s as node %s", superlink, node_id)
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        if self._node_id is not None:
+            self._http.timeout = httpx.Timeout(_LONGEST_WAIT)
+            with suppress(httpx.HTTPError, ValueError):
+                self._call_once("DeactivateNode", node_id=self._node_id)
+        self._http.close()
 
-        @lru_cache(_RUNS_REMEMBERED)
-        def context_of(run_id: int) -> Context:
-            return Context(run_id, node_id, dict(node_config), RecordDict(), run_config={})
+    def serve(self, answer: Callable[[Packet], Packet], after_reply: Callable[[], None]) -> None:
+        """Reply to each request with its `answer`, until the process is interrupted.
 
-        def exchange(run_id: int, tree: ObjectTree) -> None:
-            request = internals.download(tree, partial(pull, run_id), partial(confirm, run_id))
-            started = time.monotonic()
-            reply = _answer(app, request, context_of(run_id))
-            internals.upload(reply, time.monotonic() - started, send, partial(push, run_id))
-
+        `after_reply` is called once the SuperLink has each reply.
+        Raises ConnectionError if a proxy wants a password, since trying on could lock an account.
+        """
         while True:
             try:
-                received = receive()
-            except RunNotRunningException:
-                received = None
-            if received is None:
-                time.sleep(_POLL_SECONDS)
-                continue
-            envelope, tree = received
+                if self._node_id is None:
+                    self._activate()
+                self._exchange(answer)
+                after_reply()
+            except (httpx.HTTPStatusError, ValueError) as error:
+                status = (
+                    error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 0
+                )
+                if status == httpx.codes.UNAUTHORIZED and self._node_id is not None:
+                    self._node_id = None  # a SuperLink that restarted has new ids
+                    continue
+                if status != httpx.codes.CONFLICT:  # it has this reply, or wants it no more
+                    self._tell(explain(error, self._address))
+                    time.sleep(_LONGEST_WAIT)
+
+    def _tell(self, text: str) -> None:
+        if text != self._last_told:
+            self._last_told = text
+            self._tell_operator(text)
+
+    def _call(self, name: str, **fields: Any) -> Any:
+        """Make a call, again and again while its fault is one that passes."""
+        for attempt in itertools.count():
             try:
-                exchange(envelope.metadata.run_id, tree)
-            except Exception as error:  # a stopped run or an expired message must not end the node
-                _log.warning("Dropped a message of run %s: %r", envelope.metadata.run_id, error)
+                response = self._call_once(name, **fields)
+                break
+            except httpx.HTTPError as error:
+                stop_if_proxy_wants_password(error)
+                if not is_passing(error):
+                    raise
+                if attempt:  # one failure is often only a kept connection that had been closed
+                    self._tell(explain(error, self._address))
+                time.sleep(max(_wait(attempt), seconds_asked_for(error)))
+        if attempt > 1 or name == "ActivateNode":
+            self._tell(f"Connected to the coordinator at {self._address}.")
+        return response
 
+    def _activate(self) -> None:
+        interval = internals.HEARTBEAT_MIN_INTERVAL
+        response = self._call(
+            "ActivateNode", public_key=self._public_key, heartbeat_interval=interval
+        )
+        self._node_id = response.node_id
 
-def _answer(app: ClientApp, request: Message, context: Context) -> Message:
-    try:
-        return app(request, context)
-    except (Exception, SystemExit):
-        _log.exception("The client failed in run %s", context.run_id)
-        error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, FAILURE_REASON)
-        return Message(error, reply_to=request)
+    def _beat(self) -> None:
+        interval = internals.HEARTBEAT_MIN_INTERVAL
+        while not self._closed.wait(HEARTBEAT_SECONDS):
+            # `serve` meets the same faults, and tells them. A closed client raises RuntimeError.
+            with suppress(httpx.HTTPError, RuntimeError, ValueError):
+                if node_id := self._node_id:
+                    node = {"node_id": node_id}
+                    self._call_once("SendNodeHeartbeat", node=node, heartbeat_interval=interval)
 
+    def _exchange(self, answer: Callable[[Packet], Packet]) -> None:
+        envelope, tree = self._next_envelope()
+        inline = not tree.children
+        message = envelope if inline else self._download(envelope.metadata.run_id, tree)
+        packet = answer(request_in(message))
+        self._upload(reply_to(message, packet), inline and fits_inline(packet))
 
-def _read_key(path: Path) -> ec.EllipticCurvePrivateKey:
-    try:
-        key = load_ssh_private_key(path.read_bytes(), password=None)
-    except (OSError, TypeError, ValueError, UnsupportedAlgorithm) as error:
-        raise ValueError(f"cannot read the private key {path}: {error}") from error
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise ValueError(f"{path} is not an ECDSA key, the only kind that Flower accepts")
-    return key
+    def _next_envelope(self) -> tuple[Message, ObjectTree]:
+        for attempt in itertools.count():
+            due = time.monotonic() + _wait(attempt)
+            pulled = self._call("PullMessages", node={"node_id": self._node_id})
+            if pulled.messages_list and pulled.message_object_trees:
+                break
+            # Our SuperLink holds a poll until it has a message. A stock one answers at once.
+            time.sleep(max(due - time.monotonic(), 0))
+        return internals.message_from_proto(pulled.messages_list[0]), pulled.message_object_trees[0]
 
+    def _download(self, run_id: int, tree: ObjectTree) -> Message:
+        place = {"node": {"node_id": self._node_id}, "run_id": run_id}
+        parts, size = {}, 0
+        for part_id in {part.object_id for part in internals.iterate_object_tree(tree)}:
+            for attempt in itertools.count():
+                pulled = self._call("PullObject", **place, object_id=part_id)
+                if not pulled.object_found:
+                    raise ValueError("a request was withdrawn")
+                if pulled.object_available:
+                    break
+                time.sleep(_wait(attempt))
+            parts[part_id] = pulled.object_content
+            size += len(parts[part_id])
+            refuse_past(MAX_TRANSFER_BYTES, size, "bytes in a request")
+        self._call("ConfirmMessageReceived", **place, message_object_id=tree.object_id)
+        return internals.put_together(tree, parts)
 
-def _read_certificates(path: Path) -> bytes:
-    try:
-        pem = path.read_bytes()
-        load_pem_x509_certificates(pem)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read the certificates in {path}: {error}") from error
-    return pem
+    def _upload(self, reply: Message, inline: bool) -> None:
+        envelope, tree, parts = internals.take_apart(reply, inline)
+        node = {"node_id": self._node_id}
+        accepted = self._call(
+            "PushMessages",
+            node=node,
+            messages_list=[internals.message_to_proto(envelope)],
+            message_object_trees=[tree],
+            clientapp_runtime_list=[_REPORTED_SECONDS],
+        )
+        place = {"node": node, "run_id": reply.metadata.run_id, "session_id": accepted.session_id}
+        for part_id in parts.keys() & set(accepted.objects_to_push):
+            content = parts[part_id].deflate()
+            self._call("PushObject", **place, object_id=part_id, object_content=content)

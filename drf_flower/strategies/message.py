@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from logging import INFO
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import EvaluateIns, FitIns, MetricsAggregationFn, Scalar, log
@@ -13,6 +13,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from drf_flower.flower import internals
 from drf_flower.flower.carrier import DEFAULT_TIMEOUT, FlowerCarrier, Results
+from drf_flower.flower.patient_grid import PatientGrid
 
 Aggregate = Callable[[list[RecordDict], str], MetricRecord]
 
@@ -126,6 +127,7 @@ class ForestStrategy(FlowerCarrier, Strategy):
             evaluate_config: Ignored.
             evaluate_fn: Runs once, when `.model` is ready.
         """
+        grid = cast(Grid, PatientGrid(grid)) if internals.is_remote(grid) else grid
         self._grid, self.timeout = grid, timeout or self.timeout
         rounds = num_rounds or self.rounds
         result = super().start(grid, ArrayRecord(), rounds, self.timeout)

@@ -1,0 +1,25 @@
+"""What both commands take from the study file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from drf_flower.methods import load_study
+from drf_flower.report.results import Results
+from drf_flower.study import Consortium, Study
+
+
+def load_networked_study(path: Path) -> tuple[Study, Consortium]:
+    """The study at `path`, which must say who takes part and where they meet."""
+    study = load_study(path)
+    if not (study.consortium and study.consortium.address and study.consortium.certificate):
+        raise ValueError(
+            f"{path} lacks the sites, or the coordinator's address and certificate: draft it with "
+            "`drf-flower study --site NAME=FILE.pub --address HOST:PORT`"
+        )
+    return study, study.consortium
+
+
+def results_of(study: Study, title: str, warnings: Sequence[str] = ()) -> Results:
+    """The start of a report on `study`, with this `title` and these `warnings`."""
+    settings = {"study": study.fingerprint, "target": study.reading.target}
+    return Results(title=title, warnings=warnings, settings=settings | study.terms()["method"])
