@@ -49,6 +49,18 @@ def test_text_with_a_value_for_nearly_every_person_is_left_out():
     assert table(mrn=WHO, street=NAMES).withheld == ("mrn", "street")
 
 
+def test_the_group_is_the_column_that_surely_tells_people_apart():
+    assert table(id=np.arange(1000), patient_name=NAMES).found_group == "patient_name"
+    assert table(mrn=np.arange(1000), patient_name=NAMES).found_group is None
+    assert table(first_name=NAMES, shop_id=np.arange(1000) % 12).found_group is None
+
+
+def test_small_sites_do_not_name_what_a_large_one_screens():
+    sites = deal(X.assign(patient_name=NAMES), y, [range(820), range(820, 910), range(910, 1000)])
+    model = federate(sites, "all", policy=GUARDED, n_estimators=2)
+    assert model.feature_names_in_.tolist() == list(X)
+
+
 def test_real_features_stay():
     columns = {
         "price": rng.choice(8 * 10**6, 1000, replace=False) + 10**6,
@@ -63,7 +75,7 @@ def test_real_features_stay():
 
 def test_the_real_sets_raise_no_false_alarm(real_data):
     for path in sorted(real_data.glob("*.parquet")):
-        rows = pd.read_parquet(path).iloc[:, :-1][:3000]
+        rows = pd.read_parquet(path).iloc[:, :-1][:20_000]
         site = SiteTable("a", rows, np.zeros(len(rows)), GUARDED)
         assert (set(site.withheld) - {"id"}, site.found_group) == (set(), None), path.name
 

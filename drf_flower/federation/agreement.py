@@ -131,7 +131,10 @@ def agree(
     for at, name in enumerate(names):
         held = [told[at] for site, told in offers.items() if told[at] and site not in misfits]
         n_withheld, everywhere = withheld[fold(name)], present[fold(name)] >= len(fitting)
-        if named and n_withheld and (2 * n_withheld >= len(fitting) or not everywhere):
+        # Sites too small to recognise an identifier must not outvote those that hold most rows.
+        rows = sum(told.rows for told in fitting if fold(name) in map(fold, told.withheld))
+        by_most = 2 * n_withheld >= len(fitting) or 2 * rows >= sum(told.rows for told in fitting)
+        if named and n_withheld and (by_most or not everywhere):
             notes.append(f"Column {name!r} is left out: it looks like an identifier or free text.")
         elif kinds[at] == "category":
             joined = join_categories(name, held)

@@ -34,6 +34,7 @@ from drf_flower.tasks.task import TreeScores
 from drf_flower.threads import count_threads, in_order
 
 TOO_FEW = "it has too few rows to grow a tree"
+_SHAPE_NO_TREE = ("n_estimators", "n_jobs", "random_state", "verbose")  # of an estimator, here
 
 
 class _Targets(NamedTuple):
@@ -200,7 +201,8 @@ class GuardedGrower:
         else:
             used = TreeSettings.of_estimator(self.estimator).with_floor(self.floor, n_people)
             settings = used = replace(used, bootstrap=True)
-            terms = repr((type(self.estimator), sorted(self.estimator.get_params().items())))
+            given = self.estimator.get_params().items()
+            terms = repr((type(self.estimator), [p for p in given if p[0] not in _SHAPE_NO_TREE]))
         lanes = np.argsort(np.argsort(feature_order(self._columns))[self._bins.lane_features])
         recipe = self.digest(terms.encode(), self._codes[lanes], targets.values, training)
         if leaving and not self.in_study:

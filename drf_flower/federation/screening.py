@@ -19,11 +19,12 @@ _PERSON_NUMBER = re.compile(
     rf"({_NUMBER})|(mrn|ssn|usubjid|subjid)( ({_NUMBER}))?)$|^(id|pid)$"
 )
 _PERSON_DETAIL = re.compile(
-    rf"^(({_PERSON})( ?name)?|((first|last|full|family|given|sur) ?)?name)$"
+    rf"^(({_PERSON})( ?name)?|full ?name)$"
     rf"|(^| )(e ?mail( address)?|iban|(tele)?phone( ?({_NUMBER}))?|mobile ({_NUMBER}))$"
 )
+_PART_OF_NAME = re.compile(r"(^| )(first|last|family|given|middle|sur) ?name$")
 _OTHER_NUMBER = re.compile(
-    rf"(^| )(id|uuid|guid|identifier)( |$)|^(index|level 0|unnamed \d+)$"
+    rf"(^| )(id|uuid|guid|identifier)( |$)|^(name|index|level 0|unnamed \d+)$"
     rf"|(record|case|sample|account|encounter|visit|serial) ?({_NUMBER})$"
 )
 _QUESTION = re.compile(r"^(has|is|with) ")
@@ -43,7 +44,7 @@ class Finding(IntEnum):
     """What a column looks like. A higher one is surer to tell people apart."""
 
     FEATURE = 0
-    RARE_TEXT = 1
+    TEXT = 1  # that tells of single people, but does not tell them apart
     NUMBERING = 2  # of people or of something else, such as visits or shops
     PERSON_DETAIL = 3
     PERSON_NUMBER = 4
@@ -60,6 +61,8 @@ def _by_name(words: str, n_distinct: int, is_text: bool) -> Finding:
         return Finding.PERSON_NUMBER
     if n_distinct < _FEWEST_DISTINCT:
         return Finding.FEATURE
+    if _PART_OF_NAME.search(words):
+        return Finding.TEXT
     if _PERSON_DETAIL.search(words):
         return Finding.PERSON_DETAIL
     return Finding.NUMBERING if _OTHER_NUMBER.search(words) else Finding.FEATURE
@@ -83,7 +86,7 @@ def _by_text(column: Column, holders: Array, n_people: int, floor: int) -> Findi
         return Finding.NUMBERING
     wordy = np.median([len(text.split()) for text in some]) >= _FREE_TEXT_WORDS
     rare = holders[holders < floor].sum() > holders.sum() / 2 or len(texts) > n_people / 2
-    return Finding.RARE_TEXT if wordy or rare else Finding.FEATURE
+    return Finding.TEXT if wordy or rare else Finding.FEATURE
 
 
 def screen(column: Column, values: Array, people: Array | None, floor: int, named: bool) -> Finding:
@@ -100,6 +103,8 @@ def screen(column: Column, values: Array, people: Array | None, floor: int, name
     if column.kind == "date" or (not is_text and (not named or (present != present.round()).any())):
         return Finding.FEATURE
     distinct, words = np.unique(present), _words(column.name) if named else ""
+    if words == "id" and len(distinct) == len(present) >= _FEWEST_DISTINCT:
+        return Finding.NUMBERING  # perhaps only of rows
     if (finding := _by_name(words, len(distinct), is_text)) or len(distinct) < _FEWEST_DISTINCT:
         return finding
     if is_text:
