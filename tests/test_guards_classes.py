@@ -20,7 +20,9 @@ def test_a_model_of_one_class_is_refused():
 
 
 def test_declared_classes_are_in_the_schema():
-    assert train(classes=np.array(["ok", "fraud"])).classes_.tolist() == ["fraud", "ok"]
+    model = train(classes=np.array(["ok", "fraud"]))
+    assert model.classes_.tolist() == ["fraud", "ok"]
+    assert "never predicts 1 of the classes, such as 'fraud'" in model.federation_.notes[0]
     assert JointForest(classes=["ok", "fraud"]).study.classes == ("fraud", "ok")
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from studies import Hospitals
 from tables import blobs, curve, deal, tally
 from wire import reply
 
@@ -103,6 +104,22 @@ def test_the_model_arrives_and_says_why_it_has_no_scores():
     scored = {"all": MethodResult(evaluations=model.evaluations_)}
     assert "add noise" in render(Results(title="", methods=scored))
     assert combine(each.federated for each in model.evaluations_.values()).rows == 120
+
+
+def test_a_study_that_is_run_again_gets_the_same_noised_scores(tmp_path):
+    hospitals = Hospitals(tmp_path, "rf_s_dts_a", evaluate=True)
+    first, again = (hospitals.run().evaluations["a"] for _ in range(2))
+    assert first.federated.noise_variance > 0
+    assert first.same_as(again)
+
+
+def test_a_model_that_the_sites_built_gets_exact_counts_at_no_cost():
+    rows = blobs(1500, 2)
+    forest = RandomForestClassifier(3, max_depth=2, random_state=0).fit(*rows).forest_
+    _, site = scored(rows, forest, max_evaluations=0)
+    exact, sent, _ = scoring.evaluate(site._rows, Finish(forest, ALONE), built_here=True)
+    assert (sent.federated.correct, sent.federated.noise_variance) == (exact.federated.correct, 0)
+    assert sent.federated.loss == round(exact.federated.loss)
 
 
 def test_tree_scores_have_noise_that_asking_again_does_not_average_out():

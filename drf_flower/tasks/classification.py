@@ -31,9 +31,8 @@ class Classification(Task, frozen=True):
     tally_type = ClassTally
 
     @classmethod
-    def of(cls, y: Any, floor: int = 1) -> Self:
-        classes, codes = factorize(y)
-        return cls(tuple(classes[np.bincount(codes) >= floor].tolist()))
+    def of(cls, y: Any) -> Self:
+        return cls(tuple(factorize(y)[0].tolist()))
 
     @classmethod
     def count_labels(cls, y: Any) -> dict[Label, int]:
@@ -54,11 +53,8 @@ class Classification(Task, frozen=True):
         labels, codes = factorize(y)
         return positions(self.classes, labels.tolist())[codes]
 
-    def usable(self, targets: Array, floor: int = 1) -> Array:
-        known = targets >= 0
-        if floor == 1:
-            return known
-        return known & (np.bincount(targets[known], minlength=self.width)[targets] >= floor)
+    def usable(self, targets: Array) -> Array:
+        return np.asarray(targets >= 0)
 
     @classmethod
     def strata(cls, y: Any) -> Array:

@@ -127,7 +127,7 @@ class Regression(Task, frozen=True):
     tally_type = ErrorTally
 
     @classmethod
-    def of(cls, y: Any, floor: int = 1) -> Self:
+    def of(cls, y: Any) -> Self:
         as_numbers(y)
         return cls()
 
@@ -138,8 +138,8 @@ class Regression(Task, frozen=True):
     def encode(self, y: Any) -> Array:
         return as_numbers(y)
 
-    def usable(self, targets: Array, floor: int = 1) -> Array:
-        return np.full(len(targets), len(targets) >= floor)
+    def usable(self, targets: Array) -> Array:
+        return np.ones(len(targets), bool)
 
     @classmethod
     def strata(cls, y: Any) -> Array:

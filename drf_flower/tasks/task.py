@@ -54,8 +54,8 @@ class Task(msgspec.Struct, frozen=True):
     # Targets
 
     @classmethod
-    def of(cls, y: Any, floor: int = 1) -> Self:
-        """The task as `y` shows it, naming nothing that fewer than `floor` rows hold.
+    def of(cls, y: Any) -> Self:
+        """The task as `y` shows it.
 
         Raises WrongTask if `y` is a target of another kind.
         """
@@ -74,8 +74,8 @@ class Task(msgspec.Struct, frozen=True):
         """`y` as an array with one item for each row."""
         raise NotImplementedError
 
-    def usable(self, targets: Array, floor: int = 1) -> Array:
-        """A mask of the `targets` that the task knows, and that `floor` rows or more share."""
+    def usable(self, targets: Array) -> Array:
+        """A mask of the `targets` that the task knows."""
         raise NotImplementedError
 
     @classmethod

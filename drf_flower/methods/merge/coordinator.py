@@ -15,7 +15,6 @@ from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.trees import Trees
 from drf_flower.methods.merge.messages import Grow, SiteTrees
 from drf_flower.study import Study
-from drf_flower.table.labels import positions
 
 _LOWEST_SCORE = -1e250  # a regression tree's score is minus its squared error
 
@@ -68,14 +67,8 @@ def collect_trees(run: Run, request: Grow) -> Conversation[tuple[Forest, dict[st
 
     replies = yield from run.ask(request, SiteTrees, check)
     tree = run.study.tree
-    if run.guarded and not run.study.privacy:
-        if not tree.bootstrap or tree.max_samples or tree.max_bins:
-            run.note("Guarded sites ignore bootstrap, max_samples and max_bins.")
-        named = {label for site in replies for label in run.descriptions[site].classes}
-        known = positions(list(named), run.schema.classes)
-        if named and (known < 0).any():
-            label = run.schema.classes[int(known.argmin())]
-            run.note(f"No site has enough people of class {label!r} to grow its own trees on it.")
+    if run.guarded and (not tree.bootstrap or tree.max_samples or tree.max_bins):
+        run.note("Guarded sites ignore bootstrap, max_samples and max_bins.")
     parts = [replace(sent.trees, sites=(site,) * len(sent.trees)) for site, sent in replies.items()]
     usual_settings = Counter(sent.grown_with for sent in replies.values()).most_common(1)[0][0]
     return Forest.averaging(run.schema, Trees.join(parts), grown_with=usual_settings), replies
@@ -113,6 +106,17 @@ def _guarantee(run: Run, replies: dict[str, SiteTrees]) -> tuple[float | None, f
     return None, None
 
 
+def _note_lost_classes(run: Run, method: str, trees: Trees) -> None:
+    in_leaves = np.union1d(trees.leaves.columns, -1 - trees.nodes[trees.nodes < 0])
+    if lost := [
+        run.schema.classes[at] for at in np.setdiff1d(range(len(run.schema.classes)), in_leaves)
+    ]:
+        run.note(
+            f"{method} never predicts {len(lost)} of the classes, such as {lost[0]!r}: no tree "
+            "that it keeps was grown on them. refit and joint learn from all sites' rows together."
+        )
+
+
 def request_for(study: Study) -> Grow:
     """What the merges of `study` ask of the sites."""
     sites_score = study.validation is None and any(name in POLICIES for name in study.methods)
@@ -147,6 +151,9 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
     for name in policies:
         scores = weighted if POLICIES[name].weighted else accuracy
         kept[name] = merged.trees.take(_select(run, name, scores, sizes))
+    for name in study.methods:
+        if name in kept and not study.privacy:
+            _note_lost_classes(run, name, kept[name])
     return {
         name: replace(
             merged, trees=trees, federation=Federation(name, epsilon=epsilon, delta=delta)
