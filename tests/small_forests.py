@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 
 from drf_flower import RandomForestClassifier, RandomForestRegressor, Schema, federate
+from drf_flower.forest.explain import Explainer
 from drf_flower.packet import pack
 from drf_flower.privacy import noise
 
@@ -52,6 +53,7 @@ def checksums():
     X[rng.random(X.shape) < 0.1] = np.nan
     for name, model in models(X, numbers):
         arrays = [*pack(model.forest_.trees).arrays, model.forest_.outputs(X)]
+        arrays.append(Explainer(model.forest_, X[:70]).shap_values(X[-2:]))
         yield f"{name} {zlib.crc32(b''.join(array.tobytes() for array in arrays))}"
 
 

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import ndtri
+from shapley_oracle import brute_force_shap
 from tables import blobs, contents
 
 import drf_flower
@@ -27,6 +28,7 @@ from drf_flower.compiled import (
     random_bits,
 )
 from drf_flower.forest.binning import EDGES_PER_LANE, bin_rows, find_bins, place_edges
+from drf_flower.forest.explain import Explainer
 from drf_flower.forest.grower import partition
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.leaf_sums import sum_by_leaf
@@ -432,6 +434,18 @@ def test_trees_grown_apart_join_to_the_same_forest():
         Forest(schema, grown(range(5)))
     )
     assert contents(Forest(schema, parts.take([0]))) == contents(Forest(schema, grown([4])))
+
+
+@oracle_for("compiled.bits", "lowest_bit bits_above add_where add_where_shared")
+@oracle_for("forest.shapley", "add_shapley_values _open_split _descend _weights _add_leaf")
+@given(seed=seeds, n_background=st.sampled_from([1, 5, 64, 65, 130]), depth=st.integers(1, 9))
+def test_shap_values_are_those_of_every_coalition(seed, n_background, depth):
+    rng = np.random.default_rng(seed)
+    X = rng.choice([np.nan, -np.inf, 0, 1, 1 + 1e-10, 2, 3, np.inf], (150, 4))
+    model = RandomForestRegressor(2, max_depth=depth, random_state=seed).fit(X, rng.random(150))
+    explained = Explainer(model.forest_, X[:n_background]).shap_values(X[-8:])
+    expected = brute_force_shap(model.predict, X[-8:], X[:n_background])
+    assert explained[:, :, 0] == pytest.approx(expected, abs=1e-12)
 
 
 @oracle_for("tasks.classification", "_count_hits")

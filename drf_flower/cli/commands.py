@@ -142,6 +142,13 @@ def predict(
     copy: Annotated[
         list[str] | None, Option(metavar="COL", help="Put a column, such as an id, in front.")
     ] = None,
+    explain: Annotated[
+        int | None, Option(metavar="N", min=1, help="Add each row's N strongest reasons.")
+    ] = None,
+    background: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Typical rows for --explain to compare with. Default: FILE."),
+    ] = None,
 ) -> None:
     """Predict each row of a file, as CSV on standard output.
 
@@ -150,9 +157,11 @@ def predict(
     from drf_flower.cli.prediction import write_predictions
     from drf_flower.forest.storage import load_forest
 
-    reading = parse_reading(**given)
-    _tell(write_predictions(load_forest(model), file, reading, copy or (), sys.stdout.buffer))
-    sys.stdout.buffer.flush()
+    if background and not explain:
+        raise BadParameter("--background needs --explain")
+    reading, forest, out = parse_reading(**given), load_forest(model), sys.stdout.buffer
+    _tell(write_predictions(forest, file, reading, copy or (), out, explain, background))
+    out.flush()
 
 
 def export(

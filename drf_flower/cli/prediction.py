@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from msgspec.structs import asdict, replace
 
+from drf_flower.cli.reasons import Reasons
 from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
 from drf_flower.schema import Schema
@@ -27,7 +29,13 @@ _NEEDS_QUOTES = re.compile('[",;\t\r\n]')  # spreadsheets may split at semicolon
 
 
 def write_predictions(
-    forest: Forest, path: Path, given: Reading, copy: Sequence[str], out: BinaryIO
+    forest: Forest,
+    path: Path,
+    given: Reading,
+    copy: Sequence[str],
+    out: BinaryIO,
+    n_reasons: int | None = None,
+    background: Path | None = None,
 ) -> list[str]:
     """Predict each row of a file, and return notes on what was skipped, assumed or unknown.
 
@@ -37,34 +45,58 @@ def write_predictions(
         given: Reading options, beside those that the model was trained with.
         copy: Columns of the file to put in front.
         out: Takes the CSV.
+        n_reasons: How many of each row's strongest reasons to add.
+        background: The file that reasons compare rows with, in place of `path`.
     """
     schema, counts = forest.schema, Counter[str]()
     reading = _as_in_training(schema, given)
     kinds = _kinds(schema, path, reading)
-    blocks = read_blocks(path, reading, kinds, copy)
+    reasons, notes = None, list[str]()
+    if n_reasons:
+        read = partial(_encoded_blocks, schema, reading)
+        reasons = Reasons(forest, n_reasons, path, background, read)
+        notes.append(reasons.note)
+    blocks = read_blocks(path, reading, kinds, [*copy, *(kinds if reasons else ())])
     classes = list(map(as_text, schema.classes))
     as_written = replace(schema.task, classes=tuple(_inert(classes).to_pylist()))
     no_outputs = forest.outputs(np.empty((0, len(schema.columns))))
     header = [*copy, "prediction", *schema.task.details(no_outputs)]
+    header += reasons.header if reasons else []
     # pyarrow quotes all text or none.
-    quoting = "needed" if copy or _NEEDS_QUOTES.search("".join(classes)) else "none"
+    quoting = "needed" if copy or reasons or _NEEDS_QUOTES.search("".join(classes)) else "none"
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
-    step = max(1, _OUTPUT_CELLS // schema.width)
+    step = reasons.block_rows if reasons else max(1, _OUTPUT_CELLS // schema.width)
     for at, block in enumerate(_read_ahead(blocks)):
         values, copied = encode(schema, block.X), list(map(_inert, block.copied))
+        copied, cells = copied[: len(copy)], dict(zip(kinds, copied[len(copy) :], strict=False))
         counts.update(_unknown(schema, block, values))
         if at == 0:  # not before, so that a file that cannot be read leaves no output
             out.write(",".join(map(_quoted, _inert(header).to_pylist())).encode() + b"\n")
         for rows in (slice(first, first + step) for first in range(0, len(values), step)):
             outputs = forest.outputs(values[rows], n_jobs=-1)
             predicted = [as_written.predictions(outputs), *schema.task.details(outputs).values()]
+            if reasons:
+                predicted += reasons.columns(values[rows], outputs, *_as_shown(schema, cells, rows))
             table = pa.table([*(column[rows] for column in copied), *predicted], header)
             pyarrow.csv.write_csv(table, out, options)
     absent = [
         column.name for column in schema.columns if column.optional and column.name not in kinds
     ]
-    notes = [f"Optional column {name!r} is absent: it counts as missing." for name in absent]
+    notes += [f"Optional column {name!r} is absent: it counts as missing." for name in absent]
     return block.notes + notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+
+
+def _encoded_blocks(schema: Schema, reading: Reading, path: Path) -> Iterator[Array]:
+    for block in read_blocks(path, reading, _kinds(schema, path, reading)):
+        yield encode(schema, block.X)
+
+
+def _as_shown(schema: Schema, cells: dict[str, Any], rows: slice) -> tuple[Any, list[Any]]:
+    """The name of each of the model's columns, and its `cells` in `rows`: none, if it is absent."""
+    names = list(cells) if len(cells) == len(schema.columns) else schema.names
+    texts = {name: column[rows] for name, column in cells.items()}
+    absent = pa.chunked_array([pa.nulls(len(next(iter(texts.values()))), pa.string())])
+    return _inert(names), [texts.get(name, absent) for name in names]
 
 
 def _inert(texts: Any) -> Any:

@@ -16,6 +16,7 @@ from drf_flower.compiled import Array
 from drf_flower.forest import estimator_docs
 from drf_flower.forest.binning import bin_table
 from drf_flower.forest.conversion import convert_trees
+from drf_flower.forest.explanation import explain_table
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.forest.model import Federation, Forest, parse_voting
@@ -132,6 +133,16 @@ class _ForestEstimator(BaseEstimator):  # type: ignore[misc]
 
         in_threads(work, len(table), self.n_jobs, 20 * len(table) * len(forest.trees))
         return outputs
+
+    def explain(self, X: Any, background: Any) -> Any:
+        """Exact interventional SHAP values for the rows of `X`, against all rows of `background`.
+
+        Time grows with the background, for which 50 to 100 typical rows are usual. The result has
+        `values`, `base_values`, `data`, `feature_names`, `output_names` and `scale`, which names
+        what the values add up to. Where shap is installed, it is a `shap.Explanation`.
+        """
+        grouping = vars(self).get("grouping_columns_", ())
+        return explain_table(self._fitted(), X, background, grouping, self.n_jobs)
 
     @property
     def feature_importances_(self) -> Array:

@@ -96,6 +96,11 @@ class Task(msgspec.Struct, frozen=True):
         """How many numbers a leaf holds."""
         raise NotImplementedError
 
+    @property
+    def explained_width(self) -> int:
+        """How many of a leaf's numbers, counted from the first, get SHAP values."""
+        return self.width
+
     def predictions(self, outputs: Array) -> Array:
         """What `predict` returns for these `outputs`."""
         raise NotImplementedError
