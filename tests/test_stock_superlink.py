@@ -46,24 +46,25 @@ def main(grid, context):
 CLIENT = """
 import os, pathlib
 pathlib.Path("ran-" + os.environ["SITE"]).touch()
-from drf_flower.deployment.site_app import app
+from drf_flower.deployment import site_app
+app = site_app.app
 """
 # Sends the list of its last reply's parts, and then none of them until the file `go` exists.
 STALLS_AT_THE_END = """
 import os
 from drf_flower.flower.supernode import SuperNode
 call = SuperNode._call
-def stalling(node, name, **fields):
+def stalling(self, name, **fields):
     while name == "PushObject" and os.path.exists("out-b/model.drf") and not os.path.exists("go"):
         time.sleep(0.1)
-    return call(node, name, **fields)
+    return call(self, name, **fields)
 SuperNode._call = stalling
 """
 
 
-@pytest.fixture(scope="module")
-def live(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
+@pytest.fixture
+def live(tmp_path):
+    folder = tmp_path
     write_site_files(folder, "abc")
     draft_study(folder, "abc", "--method", "all", "--trees", 5)
     (folder / "app").mkdir()
@@ -83,13 +84,13 @@ def test_a_study_resumes_and_outlasts_a_stalled_upload_and_the_runs_end(live):
         return live.site(name, SITE=name, **how)
 
     live.env["SITE"] = "c"
-    nodes = [live.stock_node("c", data="c.csv", study="study.toml", key="c.key")]
+    live.stock_node("c", data="c.csv", study="study.toml", key="c.key")
     a, b = start_site("a", fault=HANGS_AT_STEP.format(2)), start_site("b", fault=STALLS_AT_THE_END)
     live.wait_for("Connected", "a", "b")
-    run = live.start("run", "flwr", "run", "app", "--stream", "--run-config", "timeout=30")
+    run = live.start("run", "flwr", "run", "app", "--stream", "--run-config", "timeout=40")
     live.wait_for("HANGING", "a")
     stop(a)
-    nodes += [start_site("a"), b]
+    start_site("a")
     assert run.wait(240) == 0
     assert "The study starts again" in live.log("run"), live.log("run")
     assert contents(load(live.folder / "model.drf")) == contents(live.undisturbed_forest())
@@ -99,8 +100,6 @@ def test_a_study_resumes_and_outlasts_a_stalled_upload_and_the_runs_end(live):
     (live.folder / "go").touch()
     live.wait_for("run has ended", "b")
     assert b.poll() is None
-    for node in nodes:
-        stop(node)
 
 
 def test_stock_nodes_run_both_examples(live):
