@@ -1,10 +1,11 @@
 """A study's coordinator and sites as real processes on loopback, and a proxy to put between."""
 
+import io
 import json
 import socket
 import sys
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 from flower_runtime import Runtime, as_flower_config, free_port
@@ -61,7 +62,8 @@ def draft_study(folder, names, *options, sample=None, target="y"):
     sample, out = sample or folder / f"{names[0]}.csv", folder / "study.toml"
     arguments = [sample, "--target", target, *sites, *options, "--out", out]
     arguments += ["--address", f"localhost:{free_port()}"]
-    build_app()(["study", *map(str, arguments)], standalone_mode=False)
+    with redirect_stdout(io.StringIO()):  # a benchmark's output is its table alone
+        build_app()(["study", *map(str, arguments)], standalone_mode=False)
     return Study.load(out)
 
 

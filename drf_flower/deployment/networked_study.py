@@ -21,5 +21,7 @@ def load_networked_study(path: Path) -> tuple[Study, Consortium]:
 
 def results_of(study: Study, title: str, warnings: Sequence[str] = ()) -> Results:
     """The start of a report on `study`, with this `title` and these `warnings`."""
+    method = study.terms()["method"]
     settings = {"study": study.fingerprint, "target": study.reading.target}
-    return Results(title=title, warnings=warnings, settings=settings | study.terms()["method"])
+    settings |= {"method": method.pop("name"), **method}
+    return Results(title=title, warnings=warnings, settings=settings)

@@ -1,1 +1,1 @@
-"""What lies behind the Flower client and strategies, and the pinned node."""
+"""What lies behind the Flower client and strategies, and our own node and SuperLink."""
