@@ -1,7 +1,10 @@
-"""Writing a file whole or not at all."""
+"""Writing a file, or a set of files, whole or not at all."""
 
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -34,3 +37,49 @@ def write_new(private: dict[Path, bytes], public: dict[Path, bytes]) -> None:
         mode = 0o600 if path in private else 0o644
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content)
+
+
+@contextmanager
+def replacing_files(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files then replace their namesakes in `folder`, all or none.
+
+    Other files stay. No system renames several files in one step, so all old ones leave before any
+    new one comes. A kill between those renames therefore mixes and loses nothing, and the next call
+    completes them.
+    """
+    staging = folder / ".replacing"
+    new, old = staging / "new", staging / "old"
+    if old.exists():  # which it does only once `new` is complete
+        _swap(folder, new, old)
+    shutil.rmtree(staging, ignore_errors=True)
+    new.mkdir(parents=True)
+    try:
+        yield new
+        old.mkdir()
+        _swap(folder, new, old)
+    finally:
+        if not old.exists():
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _swap(folder: Path, new: Path, old: Path) -> None:
+    """Move the files in `new` to `folder`. Those that they replace wait in `old` until all are in.
+
+    After an error or Ctrl-C, it moves them all back.
+    """
+    names = sorted(path.name for path in new.glob("*"))
+    moves = [(folder / name, old / name) for name in names[::-1] if (folder / name).is_file()]
+    moves += [(new / name, folder / name) for name in names]
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            source.replace(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not source.exists():
+                target.replace(source)
+        if not any(old.iterdir()):
+            old.rmdir()
+        raise
+    shutil.rmtree(old)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 import typer.core
 
+from drf_flower.console import print_in_utf8
 from drf_flower.options import OPTIONS, Option, checked
 
 Command = Callable[..., None]
@@ -63,7 +64,8 @@ def with_options(
 
 
 def new_app(summary: str) -> typer.Typer:
-    """An app with plain help, which `summary` opens."""
+    """An app with plain help, which `summary` opens. From here on, output is UTF-8."""
+    print_in_utf8()
     # Even for plain help, typer 0.20 would load rich, slowly, and escape brackets for it.
     typer.core.HAS_RICH = False
     return typer.Typer(

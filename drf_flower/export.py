@@ -23,6 +23,7 @@ from drf_flower.schema import Schema
 _OPSETS = {"": 17, "ai.onnx.ml": 3}
 _IR_VERSION = 8  # the file format that goes with those opsets
 _MAX_BYTES = 2**31 - 1  # of a protocol buffer
+_TOLERANCE = 1e-3  # of rounding, as a share of how much leaves typically differ
 _NODE_BYTES, _VOTE_BYTES = 32, 14  # the least that a node and a leaf's entry take in the file
 
 
@@ -74,10 +75,11 @@ def to_onnx(forest: Forest) -> onnx.ModelProto:
     """`forest` as an ONNX model, with its column names, classes and any ε as metadata."""
     graph, schema = _Graph(), forest.schema
     values = _without_markers(graph, _inputs(graph, schema), schema)
-    totals = graph.add("Cast", _totals(graph, values, forest), to=TensorProto.DOUBLE)
+    offset = _offset(forest) if forest.combiner == "mean" else 0.0
+    totals = graph.add("Cast", _totals(graph, values, forest, offset), to=TensorProto.DOUBLE)
     if forest.combiner == "mean":
         mean = graph.add("Div", graph.add("Squeeze", totals, [1]), float(len(forest.trees)))
-        graph.output("prediction", mean, TensorProto.DOUBLE, ["rows"])
+        graph.output("prediction", graph.add("Add", mean, offset), TensorProto.DOUBLE, ["rows"])
     else:
         shares = _probabilities(graph, totals, forest)
         classes = np.array(schema.classes)
@@ -137,9 +139,25 @@ def _without_markers(graph: _Graph, values: str, schema: Schema) -> str:
     return values
 
 
-def _votes(forest: Forest, tree_of_node: Array) -> tuple[Array, Array, Array]:
-    """What the leaves add to the totals: each entry's node, column and amount."""
-    leaf_votes = forest.leaf_votes(forest.vote_scale)
+def _offset(forest: Forest) -> float:
+    """What to take out of a regression `forest`'s leaves, and add back to their mean.
+
+    ONNX returns the trees' sum in single precision, which has no room for a large common part.
+    """
+    leaves = np.unique(forest.trees.leaves.dense(1))
+    offset, middle = float(np.clip(0, leaves[0], leaves[-1])), np.median(leaves)
+    spread = np.median(np.abs(leaves - middle))
+    if np.finfo(np.float32).eps * abs(middle - offset) > _TOLERANCE * spread:
+        raise ValueError(
+            "ONNX returns trees' sums in single precision, which would lose the differences "
+            f"between this model's predictions near {middle:g}: subtract that from the target"
+        )
+    return offset
+
+
+def _votes(forest: Forest, tree_of_node: Array, offset: float) -> tuple[Array, Array, Array]:
+    """What the leaves add to the totals: each entry's node, column and amount less `offset`."""
+    leaf_votes = forest.leaf_votes(forest.vote_scale, len(forest.trees))
     leaves = np.flatnonzero(forest.trees.nodes <= 0)
     codes = forest.trees.nodes[leaves]
     # A leaf of class c alone has the code -1 - c, and one entry. A leaf of code 0 has the entries
@@ -151,17 +169,15 @@ def _votes(forest: Forest, tree_of_node: Array) -> tuple[Array, Array, Array]:
     entries = stretches(firsts, sizes)
     if not len(entries):  # every leaf is 0, and the operator needs an entry
         return leaves[:1], np.zeros(1, int), np.zeros(1)
-    # Class shares stay whole numbers, so that ties stay ties.
-    scale = 1.0 if forest.has_shares else forest.vote_scale
-    return (
-        np.repeat(leaves, sizes),
-        leaf_votes.columns[entries],
-        leaf_votes.amounts[entries] / scale,
-    )
+    if forest.has_shares:  # they stay whole numbers, so that ties stay ties
+        columns, amounts = leaf_votes.columns, leaf_votes.amounts.astype(np.float64)
+    else:
+        columns, amounts = forest.trees.leaves.columns, forest.trees.leaves.values - offset
+    return np.repeat(leaves, sizes), columns[entries], amounts[entries]
 
 
-def _totals(graph: _Graph, values: str, forest: Forest) -> str:
-    """The sum of the leaves that each row reaches. docs/model-format.md has the node codes."""
+def _totals(graph: _Graph, values: str, forest: Forest, offset: float) -> str:
+    """The sum of each row's leaves, each less `offset`. docs/model-format.md has the node codes."""
     trees = forest.trees
     roots, is_split = starts_of(trees.sizes)[:-1], trees.nodes > 0
     tree_of_node = np.repeat(np.arange(len(trees)), trees.sizes)
@@ -170,7 +186,7 @@ def _totals(graph: _Graph, values: str, forest: Forest) -> str:
     # In breadth-first order, a tree's split number k has the children 2k + 1 and 2k + 2.
     left = (2 * (splits_before - splits_before[roots][tree_of_node]) + 1) * is_split
     cuts = np.where(is_split, (trees.nodes - 1) >> 1, -1)  # a leaf takes the 0 that is appended
-    voters, columns, amounts = _votes(forest, tree_of_node)
+    voters, columns, amounts = _votes(forest, tree_of_node, offset)
     refuse_past(_MAX_BYTES, _NODE_BYTES * len(places) + _VOTE_BYTES * len(voters), "bytes of ONNX")
     if np.abs(amounts).max() * len(trees) > float(np.finfo(np.float32).max):
         raise ValueError("ONNX returns trees' sums in single precision, which these would overflow")

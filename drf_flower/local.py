@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -86,7 +87,8 @@ def run_locally(
         # Private sites do not tell their rows, and drawing noise releases the GIL.
         threaded = n_cells >= _THREADED_CELLS or (ask.privacy and ask.method)
         n_threads = min(count_threads(study.n_jobs), len(nodes)) if threaded else 1
-        coordinator.receive(in_order(calls, n_threads))
+        with closing(in_order(calls, n_threads)) as replies:
+            coordinator.receive(replies)
         after_round()
     return coordinator
 

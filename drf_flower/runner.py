@@ -64,10 +64,20 @@ def run(
     results, model = conclude(study, trained)
     paths = [folder / "report.html", folder / "results.json"]
     lines = [summarise(results), ""]
-    if model:  # first, since it is what a failure further on must not lose
+    if model:
         paths.append(folder / "model.drf")
-        save_forest(model, paths[-1])
-    write_report(results, folder)
+    elif (folder / "model.drf").exists():
+        lines.append("The model.drf in this folder is that of an earlier run.")
+        results = replace(results, notes=[*results.notes, lines[-1]])
+    try:
+        write_report(results, folder, model)
+    except Exception as error:
+        # Training may have spent hours or a privacy budget, so a fault in the report must not lose
+        # the model. An OSError is the disk's, which would refuse this too.
+        if model and not isinstance(error, OSError):
+            save_forest(model, folder / "unreported-model.drf")
+            error.add_note(f"The model is saved as {folder / 'unreported-model.drf'}")
+        raise
     if model and trained.split:
         reason = ", the best on the validation rows" if len(trained.forests) > 1 else ""
         lines.append(f"The model is {results.chosen}{reason}.")

@@ -5,9 +5,11 @@ import functools
 import itertools
 import numbers
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -19,6 +21,20 @@ Result = TypeVar("Result")
 _WORTH_THREADS_NS = 5e5
 # By process id, since threads do not survive a fork, and by number of threads.
 _idle_pools: dict[tuple[int, int], list["ThreadPool"]] = {}
+# One for each `in_order` that the running task is within. It is set when its caller gives up.
+_cancellations: ContextVar[tuple[threading.Event, ...]] = ContextVar("cancellations", default=())
+_WAKE_SECONDS = 0.2  # on Windows, Ctrl-C cannot break into a wait, and is seen only between two
+
+
+class _Cancelled(BaseException):
+    """Ends a task whose result nobody waits for. Like Ctrl-C, it passes `except Exception`."""
+
+
+def stop_if_cancelled() -> None:
+    """End this task if its caller was interrupted or has failed. Long loops call it each turn."""
+    for cancellation in _cancellations.get():
+        if cancellation.is_set():
+            raise _Cancelled
 
 
 @functools.cache
@@ -62,19 +78,42 @@ def _borrowed_pool(n_threads: int) -> Iterator["ThreadPool"]:
     idle.append(pool)
 
 
-def in_order(tasks: Iterable[Callable[[], Result]], n_threads: int) -> Iterator[Result]:
-    """Run `tasks` on `n_threads` and yield their results in order, holding few at a time."""
+def in_order(
+    tasks: Iterable[Callable[[], Result]], n_threads: int
+) -> Generator[Result, None, None]:
+    """Run `tasks` on `n_threads` and yield their results in order, holding few at a time.
+
+    After an error or Ctrl-C, or once this is closed, tasks end at their next `stop_if_cancelled`.
+    """
     if n_threads <= 1:
         yield from (task() for task in tasks)
         return
+    cancellations = (*_cancellations.get(), threading.Event())
+
+    def run(task: Callable[[], Result]) -> Result | None:
+        _cancellations.set(cancellations)
+        with suppress(_Cancelled):
+            stop_if_cancelled()
+            return task()
+        return None
+
+    def result_of(started: Any) -> Any:
+        while not started.ready():
+            started.wait(_WAKE_SECONDS)
+        stop_if_cancelled()
+        return started.get()
+
     with _borrowed_pool(n_threads) as pool:
         running: deque[Any] = deque()
-        for task in tasks:
-            running.append(pool.apply_async(task))
-            if len(running) > 2 * n_threads:
-                yield running.popleft().get()
-        while running:
-            yield running.popleft().get()
+        try:
+            for task in tasks:
+                running.append(pool.apply_async(run, (task,)))
+                if len(running) > 2 * n_threads:
+                    yield result_of(running.popleft())
+            while running:
+                yield result_of(running.popleft())
+        finally:
+            cancellations[-1].set()
 
 
 def in_threads(

@@ -14,6 +14,7 @@ from drf_flower import RandomForestClassifier, SitePolicy, strategies
 from drf_flower.client import ForestClient
 from drf_flower.federation.protocol import Sums
 from drf_flower.federation.site import RunState
+from drf_flower.methods import METHODS
 from drf_flower.methods.joint import coordinator as joint
 from drf_flower.methods.refit import coordinator as refit
 from drf_flower.packet import pack
@@ -195,3 +196,28 @@ def test_a_fault_ends_joint_with_the_forest_so_far(fault, cause):
     assert forest.federation.cut_short
     assert cause in forest.federation.notes[-1]
     assert forest.trees.sizes.min() > 3
+
+
+def test_refit_fails_with_the_cause_if_a_site_drops_out():
+    def tamper(site, request, reply):
+        summing = type(getattr(ask_in(request), "request", None)).__name__ == "SumLeaves"
+        return "it did not reply" if site.name == "1" and summing else reply
+
+    with pytest.raises(ValueError, match="Site 1: it did not reply"):
+        carry(tamper, SitePolicy.guarded(**ALLOWING), "refit")
+
+
+def test_a_study_allows_refit_only_so_many_steps(monkeypatch):
+    monkeypatch.setattr(refit, "ROUND_BYTES", 1)
+    asked = []
+
+    def record(site, request, reply):
+        if site.name == "1" and ask_in(request):
+            asked.append(ask_in(request).request)
+        return reply
+
+    carry(record, SitePolicy.guarded(**ALLOWING), "refit")
+    sums = [request for request in asked if isinstance(request, refit.SumLeaves | refit.Calibrate)]
+    allows = METHODS["refit"].is_in_study
+    assert len(sums) > 3 and all(allows(None, *step) for step in enumerate(sums, 1))
+    assert not any(allows(None, step, request) for step in (0, 10, 999) for request in sums)

@@ -9,7 +9,9 @@ To debug one, set NUMBA_BOUNDSCHECK=1, or NUMBA_DISABLE_JIT=1 to run it as Pytho
 """
 
 import functools
+import getpass
 import logging
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -49,12 +51,15 @@ def kernel(function: Function) -> Function:
     @functools.cache
     def lock_file() -> Path | None:
         # This waits for the first call, because only then is all that the kernel uses defined.
-        function.__qualname__ += f"_{fingerprint(dispatcher):x}"  # numba names its files by it
+        # numba names its files by __qualname__. Users who share a folder each get their own, since
+        # one may be unable to read, lock or replace another's.
+        user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+        function.__qualname__ += f"_{fingerprint(dispatcher):x}_{user}"
         try:
             dispatcher.enable_caching()
         except RuntimeError:  # neither the package's folder nor the user's cache is writable
             return None
-        return Path(dispatcher.stats.cache_path, f"{function.__name__}.lock")
+        return Path(dispatcher.stats.cache_path, f"{function.__name__}_{user}.lock")
 
     def in_turn(signature: Any) -> Any:
         # Of many sites that start together, one compiles and the others load its result. numba's

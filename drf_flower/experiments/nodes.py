@@ -14,6 +14,7 @@ from flwr.serverapp import Grid, ServerApp
 from msgspec.structs import replace
 
 import drf_flower.report.page  # noqa: F401 (matplotlib loads while Ray is starting, not after)
+from drf_flower.console import print_in_utf8
 from drf_flower.evaluation.split import Pair
 from drf_flower.experiments.dataset import Dataset
 from drf_flower.experiments.node import SEAT, TARGET
@@ -124,6 +125,7 @@ def server_app(experiment: Experiment) -> ServerApp:
             forests = {name: _with_reading(each, dataset) for name, each in trained.forests.items()}
             return replace(trained, results=results, forests=forests)
 
+        print_in_utf8()
         print(run(study, carrier, config["out"], _summary))
 
     return app

@@ -23,7 +23,7 @@ from drf_flower.forest.splitter import LANE_SIZE, MISSING
 from drf_flower.limits import MAX_BINS
 from drf_flower.schema import Schema
 from drf_flower.table.encoding import encode
-from drf_flower.threads import in_threads
+from drf_flower.threads import in_threads, stop_if_cancelled
 
 EDGES_PER_LANE = 254
 _LANES_FOR_CLASSES = 16  # each lane is searched apart, so this bounds what many classes can cost
@@ -255,6 +255,7 @@ def find_bins(
     def work(start: int, stop: int) -> None:
         scratch = np.empty((4, len(values) + 1)), np.empty(len(watched), np.intp)
         for first in range(start, stop, at_once):
+            stop_if_cancelled()
             features = np.array(values[:, first : min(first + at_once, stop)].T, order="C")
             rare_values = features.take(watched, axis=1)
             features.sort()
@@ -358,6 +359,7 @@ def bin_table(
 
     def work(start: int, stop: int) -> None:
         for first in range(start, stop, at_once):
+            stop_if_cancelled()
             last = min(first + at_once, stop)
             part = replace(schema, columns=schema.columns[first:last], named=False)
             values = encode(part, cells[:, first:last])

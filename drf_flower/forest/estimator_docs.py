@@ -23,7 +23,7 @@ bootstrap : bool, default=True
     Whether each tree grows on rows drawn with replacement, or on all rows.
 max_samples : int, float or None, default=None
     The draws for each tree; needs `bootstrap`. None is one for each row. A float is a multiple
-    of the rows' total weight, and may be above 1.
+    of the number of rows, whatever their weights add up to, and may be above 1.
 max_bins : int or None, default=None
     The most bins of a feature, from 2 to 65,025. None gives numbers 255 bins, or more where there
     are over 127 classes, and each category its own. Each 254 bins take a byte a row, and time.

@@ -49,14 +49,15 @@ class Explainer:
         self._adds_scores = forest.combiner == "softmax"
         # Of two probabilities, the first loses what the second gains, so it needs no walk.
         self._n_mirrored = int(self.width == 2 and self.scale == "probability")
-        unit = forest.vote_scale * (forest.temperature if self._adds_scores else len(forest.trees))
+        unit = forest.temperature if self._adds_scores else len(forest.trees)
         self._trees = _link(forest, range(self._n_mirrored, self.width), unit * len(background))
         step = max(1, _BLOCK_CELLS // forest.schema.width)
         blocks = (background[first : first + step] for first in range(0, len(background), step))
         totals = sum(
             (forest.totals(block).sum(axis=0, dtype=float) for block in blocks), np.zeros(1)
         )
-        self.base_values: Array = totals[: self.width] / (unit * len(background))
+        sums = (1 / np.array(forest.vote_scale)) @ totals.reshape(len(forest.vote_scale), -1)
+        self.base_values: Array = sums[: self.width] / (unit * len(background))
         if self._adds_scores:
             self.base_values += forest.bias
             self.base_values -= self.base_values.mean()
@@ -103,7 +104,9 @@ def _as_words(flags: Array) -> Array:
 
 def _link(forest: Forest, outputs: range, unit: float) -> shapley.LinkedTrees:
     """The forest's trees, with their votes for `outputs` alone, each divided by `unit`."""
-    trees, votes = forest.trees, forest.leaf_votes(forest.vote_scale)
+    trees, votes = forest.trees, forest.leaf_votes(forest.vote_scale, len(forest.trees))
+    bands, columns = np.divmod(votes.columns, forest.schema.width)
+    amounts = votes.amounts / np.take(forest.vote_scale, bands)
     codes, roots = trees.nodes, starts_of(trees.sizes)[:-1]
     numbers = np.arange(len(trees))
     tree_of_node = np.repeat(numbers, trees.sizes)
@@ -114,7 +117,7 @@ def _link(forest: Forest, outputs: range, unit: float) -> shapley.LinkedTrees:
     stops = starts + (codes < 0)
     table_starts = starts_of(votes.leaf_sizes)
     starts[in_table], stops[in_table] = table_starts[:-1], table_starts[1:]
-    kept = (votes.columns >= outputs.start) & (votes.columns < outputs.stop) & (votes.amounts != 0)
+    kept = (columns >= outputs.start) & (columns < outputs.stop) & (amounts != 0)
     kept_before = starts_of(kept)
     first = np.where(is_split, 2 * splits_before[:-1] + tree_of_node + 1, kept_before[starts])
     n_entries = np.where(is_split, 1, kept_before[stops] - kept_before[starts])
@@ -130,8 +133,8 @@ def _link(forest: Forest, outputs: range, unit: float) -> shapley.LinkedTrees:
         n_entries.astype(np.int32),
         np.array(trees.cut_features, np.int32),
         np.array(trees.cut_thresholds, np.float64),
-        votes.columns[kept],
-        votes.amounts[kept] / unit,
+        columns[kept],
+        amounts[kept] / unit,
         depth,
     )
 

@@ -18,7 +18,7 @@ from drf_flower.forest.trees import Trees, on_edges
 from drf_flower.limits import MAX_TREES_TIMES_CLASSES
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
-from drf_flower.threads import in_threads
+from drf_flower.threads import in_threads, stop_if_cancelled
 
 
 def feature_order(schema: Schema) -> Array:
@@ -100,6 +100,7 @@ def grow_trees(
         class_totals = np.empty(schema.width, np.int64)
         trees = []
         for index in indices[start:stop]:
+            stop_if_cancelled()
             space.features[:] = order
             rows_seed = derive_seed("rows", seed, site, int(index), secret=secret)
             draw_sample(sampling, rows_seed, class_totals, space.sample)

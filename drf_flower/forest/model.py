@@ -1,12 +1,12 @@
 """A forest: trees, the schema of their input, how their leaves combine, and where it came from."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Literal, Self, get_args
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from drf_flower.checks import require
 from drf_flower.compiled import Array
@@ -14,6 +14,7 @@ from drf_flower.forest.predictor import LeafVotes, PackedTrees, find_leaves, pac
 from drf_flower.forest.sparse import SparseRows, starts_of
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
+from drf_flower.forest.votes import VoteScale, banded_scale, bands_of, exponents_of, mean_of
 from drf_flower.schema import Schema
 from drf_flower.table.columns import Label
 from drf_flower.tasks.task import Combiner, TreeScores
@@ -22,7 +23,6 @@ Voting = Literal["soft", "sv", "wv"]
 
 # What a share of 1 counts. It is divisible by 1 to 16, so the shares of small leaves tie exactly.
 _WHOLE_VOTE = 4 * 720_720
-_VOTE_BITS = 42  # of the largest leaf value, so that the votes of MAX_TREES trees fit in an int64
 _LEAVES_AT_ONCE = 2**23  # 32 MiB in each block that `reached` yields
 
 
@@ -102,13 +102,22 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         require(usable and self.temperature < 1e100, "the bias or temperature is out of range")
         self.trees.check(len(schema.columns), schema.width, self.has_shares)
 
-    @cached_property
-    def vote_scale(self) -> float:
-        """What a leaf value of 1 counts. Totals are integers, so their order cannot matter."""
+    @property
+    def leaf_exponents(self) -> list[int]:
+        """All that `scale_for` needs to know of these trees' leaves."""
+        return [] if self.has_shares else exponents_of(self.trees.leaves.values)
+
+    def scale_for(self, exponents: Iterable[int], n_trees: int) -> VoteScale:
+        """The scale of votes for a forest like this, of `n_trees` with these leaf `exponents`."""
         if self.has_shares:
-            return _WHOLE_VOTE
-        largest = float(np.abs(self.trees.leaves.values).max(initial=1e-200))
-        return math.ldexp(1, _VOTE_BITS - math.frexp(largest)[1])
+            return (_WHOLE_VOTE,)
+        scale = banded_scale(exponents, n_trees)
+        return scale if self.combiner == "mean" else scale[:1]  # tiny log scores change nothing
+
+    @cached_property
+    def vote_scale(self) -> VoteScale:
+        """What a leaf value of 1 counts. Totals are integers, so their order cannot matter."""
+        return self.scale_for(self.leaf_exponents, len(self.trees))
 
     @cached_property
     def _leaf_classes(self) -> Array:
@@ -134,8 +143,8 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
             predictions[nodes == 0] = self.trees.leaves.dense(1)[:, 0]
         return predictions
 
-    def leaf_votes(self, scale: float) -> LeafVotes:
-        """What each leaf adds to the totals under this combiner, where 1 counts as `scale`."""
+    def leaf_votes(self, scale: VoteScale, n_trees: int) -> LeafVotes:
+        """What each leaf adds to the totals at `scale`, in a whole forest of `n_trees`."""
         trees, width = self.trees, self.schema.width
         leaves, pure = trees.leaves, np.ones((1, width))
         if self.combiner in ("sv", "wv"):
@@ -145,42 +154,49 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
                 tree_of_leaf = np.repeat(np.arange(len(trees)), trees.sizes)[trees.nodes == 0]
                 weights = pure[tree_of_leaf, votes]
             leaves = SparseRows(np.ones(len(votes), np.int32), votes, weights)
+        units: Array | float = scale[0]
         if not self.has_shares:
             pure = np.ones((0, width))
+        if len(scale) > 1:  # leaves of one number, whose totals have a column for each band
+            leaves = replace(leaves, columns=bands_of(leaves.values, scale, n_trees))
+            units = np.take(scale, leaves.columns)
         return LeafVotes(
             leaves.sizes,
             np.append(leaves.columns, np.tile(np.arange(width), len(pure))).astype(np.int32),
-            np.rint(np.append(leaves.values, pure) * scale).astype(np.int64),
+            np.rint(np.append(leaves.values, pure) * units).astype(np.int64),
             len(leaves.values) + width * np.arange(len(trees)) * (self.combiner == "wv"),
         )
 
     @cached_property
     def _packed(self) -> PackedTrees:
-        return pack_trees(self.trees, self.leaf_votes(self.vote_scale))
+        return pack_trees(self.trees, self.leaf_votes(self.vote_scale, len(self.trees)))
 
     def _checked(self, values: Array) -> Array:
         fits = values.ndim == 2 and values.shape[1] == len(self.schema.columns)
         require(fits and values.dtype in (np.float32, np.float64), "the rows are not encoded")
         return values
 
-    def totals(self, values: Array, n_jobs: int | None = 1, scale: float | None = None) -> Array:
-        """The summed votes for `values`, as rows × width integers, on `n_jobs` threads.
+    def totals(
+        self, values: Array, n_jobs: int | None = 1, whole: tuple[VoteScale, int] | None = None
+    ) -> Array:
+        """The summed votes for `values`, on `n_jobs` threads: integers, by row and class or band.
 
-        `scale` replaces `vote_scale`. The totals of a forest's parts add up to its own if all use
-        the least of their scales.
+        If this is a part of a forest, `whole` has that one's scale and number of trees. The totals
+        of all parts then add up to its own.
         """
-        if scale is None or scale == self.vote_scale:
+        scale, n_trees = whole or (self.vote_scale, len(self.trees))
+        if self.has_shares or (scale, n_trees) == (self.vote_scale, len(self.trees)):
             packed = self._packed
         else:
-            packed = pack_trees(self.trees, self.leaf_votes(scale))
-        return sum_votes(packed, self._checked(values), self.schema.width, n_jobs)
+            packed = pack_trees(self.trees, self.leaf_votes(scale, n_trees))
+        return sum_votes(packed, self._checked(values), self.schema.width * len(scale), n_jobs)
 
-    def combine(self, totals: Array, n_trees: int, scale: float) -> Array:
+    def combine(self, totals: Array, n_trees: int, scale: VoteScale) -> Array:
         """Class probabilities, or one number a row, from `n_trees` trees' `totals` at `scale`."""
         if self.combiner == "mean":
-            return np.asarray(totals[:, 0] / (scale * n_trees))
+            return mean_of(totals, scale, n_trees)
         if self.combiner == "softmax":
-            scores = totals / scale / self.temperature + self.bias
+            scores = totals / scale[0] / self.temperature + self.bias
             totals = np.exp(scores - scores.max(axis=1, keepdims=True))
         elif self.combiner == "wv":
             totals = totals + ~totals.any(axis=1, keepdims=True)  # no vote had weight: a tie

@@ -22,7 +22,7 @@ import numpy as np
 from drf_flower.compiled import Array, flat, inlined, kernel, signed, unsigned
 from drf_flower.forest.sparse import starts_of
 from drf_flower.forest.trees import Trees
-from drf_flower.threads import in_threads
+from drf_flower.threads import in_threads, stop_if_cancelled
 
 _MISSING_KEY = 0x7F800001  # just above infinity's
 _LEAF_KEY = _MISSING_KEY  # no key is above it, so a row stays in its leaf
@@ -247,6 +247,7 @@ def _walk(
     def work(start: int, stop: int) -> None:
         keys, scratch = np.empty(2 * tile * n_columns, np.int32), np.empty((4, tile), np.uint32)
         for first in range(start, stop, tile):
+            stop_if_cancelled()
             n_rows = min(tile, stop - first)
             doubled = _fill_keys(packed, *matrix, first, n_rows, n_columns, keys)
             _walk_tile(packed, keys, doubled, n_columns, first, n_rows, scratch, totals, reached)

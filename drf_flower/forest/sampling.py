@@ -36,6 +36,16 @@ class Sampling(NamedTuple):
     min_rows: int
 
 
+def _rescaled(weights: Array) -> Array:
+    """Checked `weights` as floats whose sums cannot overflow. Only their ratios matter."""
+    weights = weights.astype(np.float64)
+    if not ((weights >= 0) & (weights < np.inf)).all():
+        raise ValueError("weights must be finite and not negative")
+    largest = weights.max(initial=0)
+    are_counts = largest <= _TOTAL_WEIGHT and not (weights % 1).any()
+    return weights if are_counts else np.asarray(weights / largest)
+
+
 def plan_sampling(
     classes: Sequence[Label],
     labels: Array,
@@ -52,12 +62,11 @@ def plan_sampling(
         growth: Gives bootstrap, max_samples and class_weight.
         leaf_floor: The fewest distinct rows that a sample may have.
     """
-    weights = np.ones(len(labels)) if sample_weight is None else sample_weight.astype(np.float64)
+    weights = np.ones(len(labels)) if sample_weight is None else _rescaled(sample_weight)
     per_sample = growth.bootstrap and growth.class_weight == "balanced_subsample"
     if growth.class_weight is not None and not per_sample:
-        weights *= growth.class_weights(classes, np.bincount(labels, weights, len(classes)))[labels]
-    if not ((weights >= 0) & (weights < np.inf)).all():
-        raise ValueError("weights must be finite and not negative")
+        by_class = growth.class_weights(classes, np.bincount(labels, weights, len(classes)))
+        weights *= _rescaled(by_class)[labels]
     rows = np.flatnonzero(weights)
     if len(rows) < leaf_floor:
         raise ValueError("too few rows have a weight above zero to grow a tree")
@@ -65,7 +74,7 @@ def plan_sampling(
     if growth.bootstrap:
         n_draws = growth.max_samples if isinstance(growth.max_samples, int) else len(rows)
         if isinstance(growth.max_samples, float):
-            n_draws = min(max(int(growth.max_samples * weights.sum()), 1), MAX_ROWS)
+            n_draws = min(max(int(growth.max_samples * len(rows)), 1), MAX_ROWS)
         if np.ptp(weights[rows]):
             cumulative = np.cumsum(weights[rows])
     else:

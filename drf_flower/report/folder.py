@@ -5,20 +5,27 @@ from typing import Any
 
 import msgspec
 
+from drf_flower.atomic import replacing_files, write_atomically
+from drf_flower.forest.model import Forest
+from drf_flower.forest.storage import save_forest
 from drf_flower.report.results import Results
 
 
-def write_report(results: Results, folder: str | Path) -> Path:
-    """Write `results` into `folder` as results.json and report.html, and return the page's path."""
+def write_report(results: Results, folder: str | Path, model: Forest | None = None) -> Path:
+    """Write `results` into `folder` as results.json and report.html, and return the page's path.
+
+    A `model` goes beside them as model.drf. The files replace earlier ones all together or not at
+    all, and results.json is the last to appear.
+    """
     from drf_flower.report.page import render  # brings in matplotlib, which is slow to import
 
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     encoded = msgspec.json.encode(results.document(), enc_hook=_plain)
-    (folder / "results.json").write_bytes(msgspec.json.format(encoded) + b"\n")
-    page = folder / "report.html"
-    page.write_text(render(results), encoding="utf-8")
-    return page
+    with replacing_files(Path(folder)) as draft:
+        write_atomically(draft / "results.json", msgspec.json.format(encoded) + b"\n")
+        write_atomically(draft / "report.html", render(results).encode("utf-8"))
+        if model:
+            save_forest(model, draft / "model.drf")
+    return Path(folder, "report.html")
 
 
 def _plain(value: Any) -> Any:

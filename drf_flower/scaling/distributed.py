@@ -1,5 +1,6 @@
 """A forest whose trees are spread over the ranks, and the two ways to predict with it."""
 
+import itertools
 import zlib
 from typing import TYPE_CHECKING, Any
 
@@ -40,11 +41,10 @@ class DistributedForest:
     ) -> None:
         self._worker, self._blank, self.schema, self.n_trees = worker, blank, blank.schema, n_trees
         self.local = {start: Forest.averaging(self.schema, trees) for start, trees in parts.items()}
-        # Votes add up only on one scale: the coarsest, which every rank's leaves fit.
-        scales = [float(forest.vote_scale) for forest in self.local.values()]
-        self._scale = min(
-            scale for sent in worker.ranks.gather(scales, list[float]) for scale in sent
-        )
+        # Votes add up only on one scale, which is that of the whole forest.
+        exponents = [item for forest in self.local.values() for item in forest.leaf_exponents]
+        by_rank = worker.ranks.gather(exponents, list[int])
+        self._scale = blank.scale_for(itertools.chain(*by_rank), n_trees)
 
     @property
     def classes_(self) -> Array:
@@ -71,9 +71,9 @@ class DistributedForest:
 
     def vote(self, values: Array) -> Array:
         """The outputs for encoded `values`, from an all-reduce of each rank's votes."""
-        totals = np.zeros((len(values), self.schema.width), np.int64)
+        totals = np.zeros((len(values), self.schema.width * len(self._scale)), np.int64)
         for forest in self.local.values():
-            totals += forest.totals(values, self._worker.threads, self._scale)
+            totals += forest.totals(values, self._worker.threads, (self._scale, self.n_trees))
         self._worker.ranks.add_up(totals)
         return self._blank.combine(totals, self.n_trees, self._scale)
 

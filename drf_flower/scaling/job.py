@@ -152,8 +152,6 @@ class Job:
         if self.save_model and len(work.cells) <= 1:
             with worker.phase("save"):
                 forests["global"] = work.model.whole(everywhere=False)
-        elif (self.out / "model.drf").exists():
-            notes.append("The model.drf in this folder is that of an earlier run.")
         costs = RankCosts(platform.node(), threads, worker.phases)
         all_costs = ranks.gather(costs, RankCosts, everywhere=False)
         if ranks.rank:

@@ -1,6 +1,5 @@
 """One rank at work: its threads, its progress lines, and what each phase costs it."""
 
-import resource
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,15 @@ import msgspec
 from drf_flower.scaling.ranks import Ranks
 
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024  # bytes
+
+
+def _peak_memory_bytes() -> int:
+    """That of this process so far, or 0 where Python cannot tell, as on Windows."""
+    try:
+        import resource
+    except ImportError:
+        return 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
 
 
 class Phase(msgspec.Struct):
@@ -64,7 +72,7 @@ class Worker:
         phase = self.phases.setdefault(name, Phase())
         phase.seconds += seconds
         phase.bytes_sent += n_bytes
-        phase.peak_memory_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
+        phase.peak_memory_bytes = _peak_memory_bytes()
 
     def say(self, text: str, after_silence: float = 0.0) -> None:
         """Print `text` as progress, unless the last line is under `after_silence` seconds old."""

@@ -15,7 +15,9 @@ def _is_in_study(study: Study, step: int, request: Grow | SumLeaves | Calibrate)
     # The site cannot tell the others' trees from made-up ones, so `refit` trusts the coordinator.
     if isinstance(request, Grow):
         return step == 0 and request.same_as(coordinator.request_for(study))
-    return step > 0
+    if isinstance(request, SumLeaves):
+        return 1 <= step <= coordinator.MOST_SUM_ROUNDS
+    return 2 <= step <= coordinator.MOST_SUM_ROUNDS + 1
 
 
 METHOD = Method(

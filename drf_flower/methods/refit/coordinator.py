@@ -7,7 +7,7 @@ from drf_flower.compiled import Array
 from drf_flower.federation.fixed_point import ROUND_BYTES, Scale, bytes_of
 from drf_flower.federation.policy import LEAST_MASKED_SITES
 from drf_flower.federation.release import unmarked
-from drf_flower.federation.run import Conversation, CutShort, Run
+from drf_flower.federation.run import Conversation, Run
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.sparse import SparseRows, starts_of
 from drf_flower.forest.trees import Trees
@@ -17,6 +17,7 @@ from drf_flower.methods.refit.leaves import LeafPooling, bare, pooling_for
 from drf_flower.methods.refit.messages import CALIBRATION_UNIT, Calibrate, SumLeaves
 from drf_flower.study import Study
 
+MOST_SUM_ROUNDS = 8  # sites in a study answer no more, so a vast forest takes larger rounds
 _DRAWS_PER_ROW = 3.0  # the leaves will hold all sites' rows, so finer trees do better
 
 
@@ -24,7 +25,8 @@ def _pooled_leaves(
     run: Run, pooling: LeafPooling, trees: Trees, scale: Scale
 ) -> Conversation[SparseRows]:
     leaf_bytes, tables = bytes_of(pooling.layout(1, run.total_rows)), []
-    batch_of_tree = starts_of(trees.leaf_counts)[:-1] * leaf_bytes // ROUND_BYTES
+    bytes_before = starts_of(trees.leaf_counts) * leaf_bytes
+    batch_of_tree = bytes_before[:-1] // max(ROUND_BYTES, bytes_before[-1] // MOST_SUM_ROUNDS + 1)
     for batch in np.unique(batch_of_tree):
         part = bare(trees.take(np.flatnonzero(batch_of_tree == batch)))
         n_leaves = len(part.leaves.sizes)
@@ -61,15 +63,11 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
         raise ValueError(f"the sites need secure sums over at least {LEAST_MASKED_SITES} sites")
     merged, _ = yield from collect_trees(run, request_for(study))
     trees = unmarked(merged.trees) if run.guarded else merged.trees
-    scale = pooling.scale(trees)
-    try:
-        pooled = yield from _pooled_leaves(run, pooling, trees, scale)
-        prior = pooling.prior(pooled, len(trees))
-        request = Calibrate(trees.with_leaves(pooled), prior, scale)
-        measured = yield from _measured(run, pooling, request)
-    except CutShort as cause:
-        run.note(f"The trees are merged but not refitted. {cause}")
-        return {"refit": replace(merged, federation=Federation("refit", cut_short=True))}
+    scale = pooling.scale(trees, run.total_rows)
+    pooled = yield from _pooled_leaves(run, pooling, trees, scale)
+    prior = pooling.prior(pooled, len(trees))
+    request = Calibrate(trees.with_leaves(pooled), run.total_rows, prior, scale)
+    measured = yield from _measured(run, pooling, request)
     record = Federation("refit", trees_per_site=tuple(map(merged.trees.sites.count, run.nodes)))
     refitted = pooling.forest(request, measured)
     return {"refit": replace(refitted, federation=record, grown_with=merged.grown_with)}

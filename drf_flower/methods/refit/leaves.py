@@ -1,19 +1,14 @@
 """How pooled sums become leaves, for each kind of node statistic. Both halves use it."""
 
+import math
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
-from drf_flower.federation.fixed_point import (
-    TARGET_BITS,
-    Layout,
-    Scale,
-    count_type,
-    in_steps,
-    scale_between,
-)
+from drf_flower.federation.fixed_point import Layout, Scale, count_type, in_steps
 from drf_flower.forest.leaf_sums import sum_by_leaf
 from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import SparseRows
@@ -22,8 +17,11 @@ from drf_flower.methods.refit.messages import Calibrate, SumLeaves
 from drf_flower.schema import Schema
 
 _PRIOR_ROWS = 0.1  # every leaf starts with this many rows' worth of the class prior
-_STEP_BITS = 33  # leaves average their rows, so targets may lie well outside the leaves' range
-_DOUBT_ROWS = 10  # a fitted slope is drawn towards 1, as if by this many more rows
+_DOUBT_ROWS = 10  # a fitted stretch is drawn towards 1, as if by this many more rows
+_STRETCHES = 1 + np.append(0, np.geomspace(0.02, 3, 15))  # those that calibration tries
+_HEADROOM = 2**10  # leaves average their rows, so targets may lie well outside the leaves' range
+_USUAL_STEPS = 2**20  # the fewest that the usual leaves span, even if an extreme target is clipped
+_ERROR_UNIT = 2**28  # in steps; it keeps all sites' summed errors within 64 bits
 
 # Calibration picks the weight of the trees' mean evidence, and with it that of the log prior.
 _SHARPNESS, _PRIOR_PART = (
@@ -56,8 +54,8 @@ class LeafPooling:
         """The vectors that hold the sums of `n_leaves` leaves over `total_rows` rows."""
         raise NotImplementedError
 
-    def scale(self, trees: Trees) -> Scale:
-        """The scale on which to sum targets, judged from the sites' own `trees`."""
+    def scale(self, trees: Trees, total_rows: int) -> Scale:
+        """The scale on which to sum `total_rows` targets, judged from the sites' own `trees`."""
         return Scale()
 
     def sums(self, request: SumLeaves, values: Array, targets: Array) -> list[Array]:
@@ -122,7 +120,7 @@ class PooledClasses(LeafPooling):
         """The log loss at each point of the grid of sharpness and prior weight."""
         trees, prior, width = request.trees, request.prior, self.schema.width
         forest = self._uncalibrated(request, less_one=counted)
-        evidence = forest.totals(values, self.n_jobs) / forest.vote_scale
+        evidence = forest.totals(values, self.n_jobs) / forest.vote_scale[0]
         if counted and len(trees.leaves.values):
             cells = trees.leaves.row_of_entry * width + trees.leaves.columns
             numbers, weights = trees.leaf_numbers(), self._leaf_weights(trees.leaves, True)
@@ -153,47 +151,69 @@ class PooledClasses(LeafPooling):
         )
 
 
-class PooledMeans(LeafPooling):
-    """Gives each leaf the pooled mean, then fits a line from the prediction to the target."""
+def _step_bits(total_rows: int) -> int:
+    """The bits of one target: as many as a sum over `total_rows` has room for, and a float too."""
+    return min(44, 62 - total_rows.bit_length())
 
-    n_measures = 5
+
+class PooledMeans(LeafPooling):
+    """Gives each leaf the pooled mean, and stretches the means away from their own mean.
+
+    Averaging trees from unlike sites pulls predictions to the middle, which the stretch undoes. No
+    leaf leaves the range that they had, so no prediction leaves that of the targets. Calibration
+    picks the stretch with the least absolute error. Where a skewed or an extreme target would make
+    one harmful, that is none.
+    """
+
+    n_measures = 1 + len(_STRETCHES)
 
     def layout(self, n_leaves: int, total_rows: int) -> Layout:
         return [(count_type(total_rows), n_leaves), (np.dtype(np.uint64), n_leaves)]
 
-    def scale(self, trees: Trees) -> Scale:
+    def scale(self, trees: Trees, total_rows: int) -> Scale:
         means = trees.leaves.dense(1)
-        return scale_between(float(means.min()), float(means.max()))
+        middle = float(np.median(means))
+        span = float(np.ptp(means)) or abs(middle) or 1.0
+        # Where most leaves are equal, as with costs that are mostly 0, the distinct ones tell.
+        usual_spans = (np.ptp(np.quantile(part, [0.1, 0.9])) for part in (means, np.unique(means)))
+        usual_span = next(filter(None, usual_spans), span)
+        step = min(_HEADROOM * span / 2 ** _step_bits(total_rows), usual_span / _USUAL_STEPS)
+        step = math.ldexp(1, math.frexp(max(step, 1e-200))[1])  # a power of two, so exact
+        return Scale(round(middle / step) * step, step)
 
     def sums(self, request: SumLeaves, values: Array, targets: Array) -> list[Array]:
-        steps = in_steps(targets, request.scale, _STEP_BITS)
+        steps = in_steps(targets, request.scale, _step_bits(request.total_rows))
         amounts = np.column_stack([np.ones_like(steps), steps])
         counts, sums = sum_by_leaf(self.schema, request.trees, values, amounts, None, self.n_jobs).T
         return [counts.astype(count_type(request.total_rows)), sums.astype(np.uint64)]
 
+    @staticmethod
+    def _stretcher(counts: Array, sums: Array) -> Callable[[Array, float], Array]:
+        """A function of some means and a stretch, for leaves with these `counts` and `sums`."""
+        pivot, leaf_means = sums.sum() / max(counts.sum(), 1), sums / np.maximum(counts, 1)
+        bounds = leaf_means.min(), leaf_means.max()
+        return lambda means, stretch: np.clip(means + (stretch - 1) * (means - pivot), *bounds)
+
     def measure(self, request: Calibrate, values: Array, targets: Array, counted: bool) -> Array:
-        """The moments of a least-squares line."""
+        """The number of rows, and their absolute error under each stretch."""
         counts, sums = request.trees.leaves.dense(2).T
-        truth, predicted = in_steps(targets, request.scale, _STEP_BITS), np.empty(len(targets))
+        truth = in_steps(targets, request.scale, _step_bits(request.total_rows))
         numbers, router = request.trees.leaf_numbers(), bare(request.trees)
+        stretched, errors = self._stretcher(counts, sums), np.zeros(len(_STRETCHES))
         for block, reached in Forest(self.schema, router, "mean").reached(values, self.n_jobs):
             leaves = numbers[reached]
             others = np.maximum(counts[leaves] - counted, 1)
-            predicted[block] = ((sums[leaves] - counted * truth[block]) / others).mean(axis=0)
-        x, y = predicted / 2**TARGET_BITS, truth / 2**TARGET_BITS
-        return np.array([len(x), x.sum(), y.sum(), x @ x, x @ y])
+            means = (sums[leaves] - counted * truth[block]) / others
+            for at, stretch in enumerate(_STRETCHES):
+                errors[at] += np.abs(stretched(means, stretch).mean(axis=0) - truth[block]).sum()
+        return np.append(len(targets), errors / _ERROR_UNIT)
 
     def forest(self, request: Calibrate, measured: Array) -> Forest:
-        n_rows, x, y, xx, xy = measured
+        n_rows, best = measured[0], _STRETCHES[np.argmin(measured[1:])]
+        stretch = (n_rows * best + _DOUBT_ROWS) / (n_rows + _DOUBT_ROWS)
         counts, sums = request.trees.leaves.dense(2).T
-        means = sums / np.maximum(counts, 1) / 2**TARGET_BITS
-        if n_rows >= _DOUBT_ROWS and xx * n_rows - x * x > 1e-4 * n_rows:
-            # Averaging trees from unlike sites pulls predictions to the middle: stretch them back.
-            slope = max(0.0, (xy * n_rows - x * y) / (xx * n_rows - x * x))
-            slope = (n_rows * slope + _DOUBT_ROWS) / (n_rows + _DOUBT_ROWS)
-            means = (y - slope * x) / n_rows + slope * means
-        values = request.scale.centre + request.scale.step * 2**TARGET_BITS * means
-        leaves = SparseRows.of(values[:, None])
+        means = self._stretcher(counts, sums)(sums / np.maximum(counts, 1), stretch)
+        leaves = SparseRows.of((request.scale.centre + request.scale.step * means)[:, None])
         return Forest(self.schema, replace(request.trees, leaves=leaves), "mean")
 
 

@@ -27,10 +27,12 @@ class Calibrate(Summed, frozen=True):
 
     Args:
         trees: Their leaves hold the pooled sums.
+        total_rows: As in SumLeaves.
         prior: The pooled share of each class, or a single 1.
         scale: As in SumLeaves.
     """
 
     trees: Trees
+    total_rows: Count
     prior: Floats
     scale: Scale
