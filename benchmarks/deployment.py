@@ -5,6 +5,7 @@ The sites are waiting when `drf-flower coordinate` starts, and the clock runs un
 
 import argparse
 import json
+import logging
 import socket
 import ssl
 import statistics
@@ -47,6 +48,7 @@ def time_study(live):
 def time_idle_round(live):
     """The median seconds in which all sites refuse, and log, a request that is none of theirs."""
     start_sites(live)
+    logging.getLogger("flwr").disabled = True  # as in `coordinate`
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(live.folder / "study.tls.key")
     keys = {name: parse_public_key(key) for name, key in live.study.consortium.sites.items()}
