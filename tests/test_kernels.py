@@ -374,15 +374,11 @@ def test_rows_and_their_counts_give_the_same_edges(seed):
 
 
 @oracle_for("forest.binning", "_place_sorted")
-@pytest.mark.parametrize("strict", [False, True])
-def test_few_values_get_an_edge_in_every_gap(strict):
+def test_few_values_get_an_edge_in_every_gap():
     next_one = np.nextafter(1, 2)
     X = np.array([[3, 1], [np.nan, next_one], [-2, 5], [3, 1], [8, np.nan]])
-    edges = find_bins(Schema.infer(X, [0, 1, 0, 1, 0]), X, strict=strict).edges
-    assert [lane[lane < np.inf].tolist() for lane in edges] == [
-        [0.5, 5.5],
-        [3] if strict else [1, 3],
-    ]
+    edges = find_bins(Schema.infer(X, [0, 1, 0, 1, 0]), X).edges
+    assert [lane[lane < np.inf].tolist() for lane in edges] == [[0.5, 5.5], [1, 3]]
 
 
 @oracle_for("synthetic", "_fill_uniform _fill_normal")

@@ -1,6 +1,5 @@
 """The `site` and `coordinate` commands. They import Flower and NumPy only once they run."""
 
-import io
 import logging
 import os
 import signal
@@ -24,8 +23,6 @@ def _long_running() -> Iterator[None]:
     """Set up a command that may run for days, in a service or behind any pipe."""
     os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # read when Flower is imported
     logging.getLogger("flwr").disabled = True  # it logs every call, in its own terms
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     try:
@@ -36,7 +33,7 @@ def _long_running() -> Iterator[None]:
 
 
 @with_options(
-    ["separator", "decimal", "dates", "encoding", "header_line", "leaf_floor"],
+    ["separator", "decimal", "dates", "encoding", "header_line", "sheet", "leaf_floor"],
     helps={"leaf_floor": "The lowest leaf_floor that this site accepts; by default 5."},
 )
 def site(

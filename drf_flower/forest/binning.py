@@ -87,7 +87,6 @@ def _place_edges(
     rows_before: Array,
     claims: Array,
     budget: int,
-    strict: bool,
     steps: Array,
     edges: Array,
 ) -> None:
@@ -103,7 +102,6 @@ def _place_edges(
         rows_before: The rows in all groups before each one, and then the rows in all.
         claims: From `claim_edges`, or empty. They are overwritten.
         budget: The most edges.
-        strict: Leave out an edge that would equal a value, and so reveal it.
         steps: Scratch, a float for each group.
         edges: The feature's lanes of Bins.edges, to fill.
     """
@@ -140,8 +138,6 @@ def _place_edges(
             continue
         owed -= 1
         if not below < edge < above:
-            if strict:
-                continue
             edge = below
         edges[placed // EDGES_PER_LANE, placed % EDGES_PER_LANE] = edge
         placed += 1
@@ -166,7 +162,7 @@ def place_edges(
         cells = np.flatnonzero(counts[:, label])
         claim_edges(rows_before, cells, counts[cells, label], claims)
     budget = min(len(edges) * EDGES_PER_LANE, (max_bins or MAX_BINS) - 1)
-    _place_edges(low, high, rows_before, claims, budget, False, np.empty(len(counts)), edges)
+    _place_edges(low, high, rows_before, claims, budget, np.empty(len(counts)), edges)
 
 
 @inlined
@@ -195,7 +191,6 @@ def _place_sorted(
     rare_start: Array,
     lane_start: Array,
     max_bins: int,
-    strict: bool,
     scratch: Array,
     groups: Array,
     edges: Array,
@@ -225,14 +220,13 @@ def _place_sorted(
             values = rare_values[feature, rare_start[at] : rare_start[at + 1]]
             n_groups = _find_groups(distinct[:n_distinct], values, groups, steps)
             claim_edges(before, groups[:n_groups], steps[:n_groups], claims)
-        _place_edges(distinct, distinct, before, claims, budget, strict, steps, lanes)
+        _place_edges(distinct, distinct, before, claims, budget, steps, lanes)
 
 
 def find_bins(
     schema: Schema,
     values: Array,
     n_jobs: int | None = 1,
-    strict: bool = False,
     *,
     rare: Sequence[Array] = (),
     max_bins: int | None = None,
@@ -243,7 +237,6 @@ def find_bins(
         schema: That of the rows.
         values: All of a table, or a sample of one that is read in blocks.
         n_jobs: The threads to use.
-        strict: Leave out any edge that would equal a row's value.
         rare: Sets of rows that edges should keep apart from the rest, from `rare_rows`.
         max_bins: The most bins of a feature; by default as `empty_bins` has it.
     """
@@ -261,7 +254,7 @@ def find_bins(
             features.sort()
             for part in np.split(rare_values, rare_start[1:-1], axis=1):
                 part.sort()
-            limits = bins.lane_start[first:], max_bins or MAX_BINS, strict
+            limits = bins.lane_start[first:], max_bins or MAX_BINS
             _place_sorted(features, rare_values, rare_start, *limits, *scratch, bins.edges)
 
     in_threads(work, values.shape[1], n_jobs, 10 * values.size)
