@@ -73,7 +73,9 @@ def test_the_four_hospitals_follow_the_manual(tmp_path, real_data):
         return json.loads((tmp_path / folder / "results.json").read_text())
 
     assert tuple(results("results")["sites"]) == HOSPITALS
-    assert results("results")["methods"]["joint"]["accuracy"] > 0.7  # the larger class is 0.55
+    assert "accuracy" in results("results")["methods"]["joint"]  # noised, unlike the sites' own
+    exact = [results(f"{name}-results")["methods"]["joint"]["accuracy"] for name in HOSPITALS]
+    assert sum(exact) / len(exact) > 0.7  # the larger class is 0.55
     assert results("va-results")["methods"]["joint"]["test_rows"] <= 200
     model = (tmp_path / "results/model.drf").read_bytes()
     assert (tmp_path / "va-results/model.drf").read_bytes() == model
