@@ -14,8 +14,8 @@ from benchmarks.timing import print_table
 from drf_flower import from_sklearn
 
 TREES, BACKGROUND, TRAINING_ROWS = 100, 100, 5000
-# The data, the depth, and the rows to explain. woodelf takes minutes on large trees, and shap on
-# many rows, so each sits out the cases that would.
+# The data, the depth, and the rows to explain. To keep the run short, woodelf sits out the large
+# trees, and shap the many rows.
 CASES = [
     ("heart", None, 200, ("shap", "woodelf")),
     ("adult", 6, 500, ("shap", "woodelf")),
@@ -25,6 +25,7 @@ CASES = [
     ("spambase", None, 100, ("shap",)),
     ("satellite", None, 20, ("shap",)),
     ("california_housing", 6, 500, ("shap", "woodelf")),
+    ("california_housing", 6, 20_000, ("woodelf",)),
     ("california_housing", None, 100, ("shap",)),
 ]
 

@@ -13,7 +13,7 @@ from drf_flower.forest.explain import Explainer
 from drf_flower.forest.model import Forest
 from drf_flower.table.columns import as_text
 
-_BACKGROUND_ROWS = 100  # more cost time in proportion, and hardly move the strongest reasons
+_BACKGROUND_ROWS = 100  # the usual size for SHAP values, and one batch of the kernel
 _FEWEST_ROWS = 10  # fewer say more about each other than about the model
 _DIGITS = 6  # significant ones, in a contribution
 # What the second of two classes has over the first, where that is not just twice its own value.

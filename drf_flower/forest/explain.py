@@ -21,7 +21,8 @@ SCALES = {
 _TILE_ROWS = 2048  # more rows share more work, until their sums no longer fit in the cache
 _TILE_BYTES = 2**25  # for each thread, however deep the trees and wide the table
 _BLOCK_CELLS = 2**22  # 32 MiB of values
-# A ranking of columns hardly changes with more rows. Large forests get fewer, down to the least.
+# Enough rows to tell strong columns from weak, though close ones may swap places. Large forests get
+# fewer, as a row may visit every node.
 _RANKING_BACKGROUND = 32
 _MOST_RANKING_ROWS, _FEWEST_RANKING_ROWS = 256, 16
 _RANKING_NODE_VISITS = 2**28
