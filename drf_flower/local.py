@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from drf_flower.checks import Faults
 from drf_flower.federation.approval import policy_for
+from drf_flower.federation.commons import Commons
 from drf_flower.federation.coordinator import Coordinator
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Ask
@@ -17,7 +18,7 @@ from drf_flower.federation.site import Site, read_ask
 from drf_flower.methods import METHODS, check_study
 from drf_flower.packet import Packet
 from drf_flower.schema import Schema
-from drf_flower.study import DEFAULT_METHOD, Study
+from drf_flower.study import Study
 from drf_flower.threads import count_threads, in_order
 
 if TYPE_CHECKING:
@@ -25,14 +26,18 @@ if TYPE_CHECKING:
 
 _THREADED_CELLS = 200_000  # on smaller tables, threads only contend for the GIL
 
-Tables = Sequence[tuple[Any, Any]] | Mapping[str, tuple[Any, Any]]
+Table = tuple[Any, Any] | tuple[Any, Any, Any]  # X, y and perhaps sample_weight
+Tables = Sequence[Table] | Mapping[str, Table]
 
 
-def _by_name(tables: Tables) -> dict[Any, tuple[Any, Any]]:
+def _by_name(tables: Tables) -> dict[Any, tuple[Any, Any, Any]]:
     named = dict(tables.items() if isinstance(tables, Mapping) else enumerate(tables))
-    if not named or any(len(pair) != 2 for pair in named.values()):
-        raise ValueError("sites must be a list or a dict of (X, y) pairs, with at least one")
-    return named
+    if not named or any(len(table) not in (2, 3) for table in named.values()):
+        raise ValueError(
+            "sites must be a list or a dict of (X, y) pairs or (X, y, sample_weight) triples, "
+            "with at least one"
+        )
+    return {name: (X, y, rest[0] if rest else None) for name, (X, y, *rest) in named.items()}
 
 
 def make_sites(
@@ -48,7 +53,8 @@ def make_sites(
     )
     if len(policies) != len(named):
         raise ValueError(f"there are {len(named)} sites but {len(policies)} policies")
-    threads_per_row = count_threads(n_jobs) / max(1, sum(len(X) for X, _ in named.values()))
+    threads_per_row = count_threads(n_jobs) / max(1, sum(len(X) for X, _, _ in named.values()))
+    commons = Commons(n_jobs)
     return [
         Site(
             name,
@@ -56,11 +62,13 @@ def make_sites(
             y,
             site_policy,
             METHODS,
+            sample_weight=weights,
             group=group,
             in_process=True,
+            commons=commons,
             n_jobs=math.ceil(len(X) * threads_per_row),
         )
-        for (name, (X, y)), site_policy in zip(named.items(), policies, strict=True)
+        for (name, (X, y, weights)), site_policy in zip(named.items(), policies, strict=True)
     ]
 
 
@@ -101,7 +109,9 @@ def _in_study(
 
     check_study(study)
     fitted, faults = {}, list[str]()
-    for name, (X, y) in _by_name(tables).items():
+    for name, (X, y, weights) in _by_name(tables).items():
+        if weights is not None:
+            raise ValueError("a study's sites are guarded, and only open sites take sample weights")
         try:
             fitted[name] = conform(X, y, study, f"Site {name}")
         except Faults as error:
@@ -155,6 +165,7 @@ def federate(
 
     Args:
         sites: A list of (X, y) pairs, named 0, 1 and so on, or a dict of them by name.
+            For `joint` under the open policy, a site can be (X, y, sample_weight).
         method: One of those in docs/methods.md, which also gives the default.
         study: Gives the columns, floor and settings, and each site's table must fit it. Settings
             that are passed too replace its own. Its sites and keys are not used.
@@ -196,7 +207,7 @@ def federate(
     for name in ("sites", "method", "study", "policy", "method_settings"):
         del settings[name]
     if study is None:
-        study = Study.of(method or DEFAULT_METHOD, **settings, **method_settings)
+        study = Study.of(method, **settings, **method_settings)
     elif isinstance(study, Study):
         defaults = inspect.signature(federate).parameters
         given = {k: v for k, v in settings.items() if repr(v) != repr(defaults[k].default)}

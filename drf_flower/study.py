@@ -30,7 +30,7 @@ from drf_flower.tasks import find_task
 from drf_flower.tasks.task import Combiner, Task
 from drf_flower.threads import count_threads
 
-DEFAULT_METHOD = "rf_s_dts_wa"
+DEFAULT_METHOD, DEFAULT_PRIVATE_METHOD = "joint", "private"
 DEFAULT_TASK = "classification"
 DEFAULT_TREES = 100
 
@@ -156,7 +156,7 @@ class Study:
     @classmethod
     def of(
         cls,
-        methods: str | Sequence[str] = DEFAULT_METHOD,
+        methods: str | Sequence[str] | None = None,
         *,
         task: str = DEFAULT_TASK,
         random_state: Any = None,
@@ -167,7 +167,7 @@ class Study:
         """A study from flat settings, under the names that `federate` and options.py give them.
 
         Args:
-            methods: One name, or several to compare.
+            methods: One name, or several to compare. By default joint, or with `epsilon` private.
             task: The task's name.
             random_state: A seed or a RandomState. None draws a seed.
             epsilon: With `delta`, the privacy guarantee.
@@ -186,6 +186,7 @@ class Study:
         check_count("random_state", seed, 0, 2**63 - 1)
         if epsilon is None and delta is not None:
             raise ValueError("a private run needs epsilon")
+        methods = methods or (DEFAULT_METHOD if epsilon is None else DEFAULT_PRIVATE_METHOD)
         chosen: dict[str, Any] = {"reading": parse_reading(**take(plain, READING))}
         if (classes := plain.pop("classes", None)) is not None:
             chosen["classes"] = _declared(classes, find_task(task))

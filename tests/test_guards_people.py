@@ -82,7 +82,9 @@ def test_the_real_sets_raise_no_false_alarm(real_data):
 
 def test_no_record_number_reaches_the_model_file(tmp_path, caplog):
     rows = X.assign(patient_id=[f"MRN{at}" for at in WHO])
-    federate(deal(rows, y, [range(500), range(500, 1000)]), policy=GUARDED).save(tmp_path / "m")
+    federate(deal(rows, y, [range(500), range(500, 1000)]), "all", policy=GUARDED).save(
+        tmp_path / "m"
+    )
     assert b"MRN" not in (tmp_path / "m").read_bytes()
     assert "rows with the same 'patient_id' for one person's" in caplog.text
 
@@ -101,7 +103,9 @@ def test_floors_count_people():
 @pytest.mark.parametrize("policy", [GUARDED, SitePolicy.open()])
 def test_hold_outs_keep_a_person_together(policy):
     (site,) = make_sites([(X.assign(who=WHO), y)], policy, 1, "who")
-    sent = run_locally([site], Study.of(n_estimators=2, evaluate=True)).evaluations["0"]
+    sent = run_locally([site], Study.of("rf_s_dts_wa", n_estimators=2, evaluate=True)).evaluations[
+        "0"
+    ]
     for held in (site._rows.test_rows, site._rows.ranking_rows):
         assert held.any()
         assert not set(WHO[held]) & set(WHO[~held])

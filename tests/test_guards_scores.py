@@ -95,7 +95,9 @@ def test_a_class_for_each_cell_gets_no_scores():
 def test_the_model_arrives_and_says_why_it_has_no_scores():
     def run(**policy):
         policy = SitePolicy(**policy)
-        return federate(deal(*blobs(), 2), policy=policy, evaluate=True, n_estimators=4)
+        return federate(
+            deal(*blobs(), 2), "rf_s_dts_wa", policy=policy, evaluate=True, n_estimators=4
+        )
 
     model = run(max_evaluations=0)
     assert (model.n_estimators, model.evaluations_) == (4, {})

@@ -102,7 +102,7 @@ def test_joint_data_in_blocks_gives_the_forest_of_federate(tmp_path, monkeypatch
     model = load(tmp_path / "model.drf")
     np.testing.assert_equal(model.forest_.trees.nodes, expected.forest_.trees.nodes)
     np.testing.assert_equal(model.predict(X), expected.predict(X))
-    assert model.max_depth == expected.max_depth == 32
+    assert model.max_depth is expected.max_depth is None
 
 
 @pytest.mark.parametrize("data", ["shared", "partitioned --sites 2"])

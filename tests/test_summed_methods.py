@@ -1,21 +1,19 @@
-"""`refit`, `joint` and the secure sums under them."""
+"""`refit`, and the secure sums under it and `joint`."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from in_process_flower import grid_of, run_classic
 from msgspec.structs import replace
 from sklearn.metrics import log_loss
-from tables import blobs, contents, curve, deal, leaf_rows, patients
+from tables import blobs, contents, deal, patients
 from test_federate import carry, train
 from wire import answer_in, ask_in
 
 from drf_flower import RandomForestClassifier, SitePolicy, strategies
 from drf_flower.client import ForestClient
-from drf_flower.federation.protocol import Sums
-from drf_flower.federation.site import RunState
+from drf_flower.federation.protocol import Sealed, Sums
 from drf_flower.methods import METHODS
-from drf_flower.methods.joint import coordinator as joint
+from drf_flower.methods.joint import outline as joint
 from drf_flower.methods.refit import coordinator as refit
 from drf_flower.packet import pack
 from drf_flower.partition import dirichlet
@@ -29,59 +27,6 @@ def by_class(labels):
     return [np.flatnonzero(labels == label) for label in np.unique(labels)]
 
 
-def test_joint_gives_the_same_forest_for_any_partition():
-    one = contents(train([(X, y)], "joint", bootstrap=False))
-    for parts in (7, by_class(y), [np.arange(1), np.arange(1, 900)]):
-        assert contents(train(deal(X, y, parts), "joint", bootstrap=False)) == one
-    values, targets = curve()
-    models = (
-        train(deal(values, targets, parts), "joint", bootstrap=False, task="regression")
-        for parts in (1, np.array_split(np.argsort(targets), 5))
-    )
-    assert contents(next(models)) == contents(next(models))
-
-
-@pytest.mark.parametrize("criterion", ["gini", "entropy"])
-def test_joint_matches_pooling_with_one_class_a_site(criterion):
-    values, labels = blobs(3000, 6, 15)
-    seen, unseen = (values[:2000], labels[:2000]), (values[2000:], labels[2000:])
-    model = train(deal(*seen, by_class(seen[1])), "joint", n_estimators=50, criterion=criterion)
-    pooled = RandomForestClassifier(50, criterion=criterion, random_state=0).fit(*seen)
-    assert model.score(*unseen) > pooled.score(*unseen) - 0.015
-    assert np.allclose(model.feature_importances_, pooled.feature_importances_, atol=0.03)
-    assert model.federation_.rounds < 40
-
-
-def test_joint_leaves_hold_the_pooled_counts_above_the_highest_floor():
-    values, labels = blobs()
-    policies = [SitePolicy.open(), SitePolicy.open(leaf_floor=9)]
-    model = train(
-        deal(values, labels, 2), "joint", policy=policies, bootstrap=False, n_estimators=1
-    )
-    assert leaf_rows(model, values).min() >= 9
-    leaves = next(model.forest_.reached(values))[1][0]
-    shares = pd.get_dummies(labels).groupby(leaves).transform("mean")
-    assert np.allclose(model.predict_proba(values), shares, atol=1e-6)
-
-
-@pytest.mark.parametrize("offset", [0, -5e-7, 1.7e9])
-def test_joint_finds_edges_at_any_scale(offset):
-    values = offset + np.random.default_rng(0).random((600, 1)) * (abs(offset) * 1e-4 or 1)
-    labels = values[:, 0] > np.median(values)
-    assert train(deal(values, labels, 3), "joint").score(values, labels) > 0.99
-
-
-def test_joint_handles_many_categories_and_tables_with_nothing_to_split():
-    codes = np.arange(300).repeat(4)
-    text = pd.DataFrame({"code": [f"c{code}" for code in codes]})
-    model = train(
-        deal(text, codes // 3 % 2, 3), "joint", bootstrap=False, max_depth=200, n_estimators=1
-    )
-    assert model.score(text, codes // 3 % 2) == 1
-    flat = train(deal(np.full((40, 2), np.nan), np.arange(40) < 10, 2), "joint", bootstrap=False)
-    assert flat.predict_proba(np.zeros((1, 2))).tolist() == [[0.75, 0.25]]
-
-
 @pytest.mark.parametrize("method", ["refit", "joint"])
 def test_bounding_a_round_changes_only_the_number_of_rounds(method, monkeypatch):
     settings = {"n_estimators": 4, "max_depth": 3, "random_state": 0}
@@ -89,7 +34,7 @@ def test_bounding_a_round_changes_only_the_number_of_rounds(method, monkeypatch)
     whole = train(sites, method, policy=policy, evaluate=True, **settings)
     monkeypatch.setattr(joint, "ROUND_BYTES", 200)
     monkeypatch.setattr(refit, "ROUND_BYTES", 200)
-    monkeypatch.setattr(joint, "_BATCH_BYTES", 10_000)
+    monkeypatch.setattr(joint, "_ROWS_AT_ONCE", 2000)
     classic, modern = (kind.ForestStrategy(method, **settings) for kind in (strategies, message))
     grids = [grid_of(lambda at: ForestClient(*sites[at], policy=policy), 3) for _ in range(2)]
     run_classic(classic, grids[0])
@@ -122,7 +67,8 @@ def test_the_server_sees_only_noise_but_gets_the_plain_model(method):
         inbox = []
 
         def record(site, request, reply):
-            if isinstance(sums := answer_in(reply).reply, Sums):
+            is_open = not isinstance(ask_in(request).request, Sealed)
+            if is_open and isinstance(sums := answer_in(reply).reply, Sums):
                 inbox.append(np.concatenate([vector.view(np.uint8) for vector in sums.vectors]))
             return reply
 
@@ -137,8 +83,8 @@ def test_the_server_sees_only_noise_but_gets_the_plain_model(method):
 
 
 def test_a_guarded_site_sums_only_on_its_own_terms():
-    with pytest.raises(ValueError, match="has not allowed the method 'joint'"):
-        train(deal(X, y, 3), "joint", policy=SitePolicy.guarded(allow=["refit"]))
+    with pytest.raises(ValueError, match="has not allowed the method 'refit'"):
+        train(deal(X, y, 3), "refit", policy=SitePolicy.guarded(allow=["joint"]))
     with pytest.raises(ValueError, match="secure sums over at least 3 sites"):
         train(deal(X, y, 2), "joint", policy=SitePolicy.guarded(**ALLOWING))
     with pytest.raises(ValueError, match="secure sums over at least 3 sites"):
@@ -161,41 +107,6 @@ def test_a_site_neither_repeats_a_round_nor_changes_its_peers():
         return reply
 
     assert not carry(probe, SitePolicy.guarded(**ALLOWING), "joint").federation.cut_short
-
-
-def restart(site, reply):
-    site.state = RunState()
-    return reply
-
-
-def change_data(site, reply):
-    site.state.fingerprint += 1
-    return reply
-
-
-def miscount(site, reply):
-    reply.arrays[0][:] += 1
-    return reply
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        (restart, "Site 1: it restarted"),
-        (change_data, "Site 1: its data changed"),
-        (lambda site, reply: "it did not reply", "Site 1: it did not reply"),
-        (miscount, "contradict"),
-    ],
-)
-def test_a_fault_ends_joint_with_the_forest_so_far(fault, cause):
-    def tamper(site, request, reply):
-        return fault(site, reply) if site.name == "1" and ask_in(request).round == 9 else reply
-
-    forest = carry(tamper, SitePolicy.guarded(**ALLOWING), "joint")
-    forest.check()
-    assert forest.federation.cut_short
-    assert cause in forest.federation.notes[-1]
-    assert forest.trees.sizes.min() > 3
 
 
 def test_refit_fails_with_the_cause_if_a_site_drops_out():

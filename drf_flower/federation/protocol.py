@@ -164,6 +164,7 @@ class Description(Message, frozen=True):
         sum_key: For secure sums.
         wants_masks: It sends sums only if they are masked.
         public: This is a public schema, and tells nothing of the rows.
+        weighted: Its rows have sample weights.
     """
 
     columns: tuple[Column, ...]
@@ -177,6 +178,7 @@ class Description(Message, frozen=True):
     sum_key: SumKey | None = None
     wants_masks: bool = False
     public: bool = False
+    weighted: bool = False
 
 
 class Finish(Message, frozen=True):

@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -383,7 +383,11 @@ class Run:
         if self._broken:
             raise self._broken
         if failed := (yield from self.exchange(request, reply_type, accept, self._sum_keys())):
-            self._leave_out(failed)
-            reasons = " ".join(f"Site {site}: {self.left_out[site]}." for site in failed)
-            self._broken = CutShort(f"A sum over all sites failed. {reasons}")
-            raise self._broken
+            self.fail(failed, "A sum over all sites failed.")
+
+    def fail(self, failed: dict[str, str], what: str) -> NoReturn:
+        """Raise CutShort, which says `what` happened and why each of the `failed` sites did."""
+        self._leave_out(failed)
+        reasons = " ".join(f"Site {site}: {self.left_out[site]}." for site in failed)
+        self._broken = CutShort(f"{what} {reasons}")
+        raise self._broken

@@ -12,6 +12,7 @@ from drf_flower.compiled import Array
 from drf_flower.federation import secure_sums
 from drf_flower.federation.allowance import Allowance
 from drf_flower.federation.approval import Approval
+from drf_flower.federation.commons import Commons
 from drf_flower.federation.guarded_trees import GuardedGrower
 from drf_flower.federation.method import Method, Registry
 from drf_flower.federation.policy import SitePolicy
@@ -43,6 +44,7 @@ from drf_flower.federation.site_table import SiteTable
 from drf_flower.federation.spending import OwnPrivacy
 from drf_flower.federation.summing import Summing, require_enough_sites
 from drf_flower.forest.model import Forest
+from drf_flower.forest.sampling import checked_weights
 from drf_flower.forest.storage import save_forest
 from drf_flower.packet import Packet, pack, unpack
 from drf_flower.privacy.budget import NOTHING, Cost
@@ -135,9 +137,11 @@ class Site:
         y: Their targets.
         policy: What may leave.
         registry: The methods that it knows. It answers only those that the policy names.
+        sample_weight: Each row's weight, for a method that takes them.
         group: The column of X that names each row's person.
         approval: Of a study. The site then answers that study's steps, and nothing else.
         in_process: All sites and the coordinator are in one process, where nobody can swap keys.
+        commons: Shared with the other sites of that process.
         estimator: A scikit-learn forest to grow its own trees with.
         reading: How its file was read.
         out: A file in which to keep the final model.
@@ -156,9 +160,11 @@ class Site:
         policy: SitePolicy,
         registry: Registry,
         *,
+        sample_weight: Any = None,
         group: str | None = None,
         approval: Approval | None = None,
         in_process: bool = False,
+        commons: Commons | None = None,
         estimator: Any = None,
         reading: Reading | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -175,6 +181,8 @@ class Site:
         self.state: RunState[Any] = RunState()
         self.scores: Scores | None = None
         self._X, self._y = X, y
+        self._weights = None if sample_weight is None else checked_weights(sample_weight, len(X))
+        self._commons = commons or Commons(n_jobs)
         self._private = PrivateSide(
             self.name,
             X,
@@ -328,6 +336,8 @@ class Site:
         method = _find(name, self.registry)
         if not (self.policy.answers(name) or (self.in_process and method.needs_only_true_keys)):
             raise Refused(f"its operator has not allowed the method {name!r}")
+        if self._weights is not None and not method.takes_weights:
+            raise Refused(f"it has sample weights, which {name} does not take: use joint")
         return method
 
     def _describe(self, ask: Ask[Describe], packet: Packet) -> Description:
@@ -341,6 +351,7 @@ class Site:
         else:
             task = find_task(ask.request.task)
             described = replace(self.table.describe(task), reading=self.reading)
+            described = replace(described, weighted=self._weights is not None)
         if self.approval:
             state.summing = Summing(self.name, self.approval.private_key)
             described = replace(described, sum_key=self.approval.sum_key, wants_masks=True)
@@ -419,6 +430,8 @@ class Site:
                 values=values,
                 targets=targets,
                 y=self._y,
+                weights=self._weights,
+                commons=self._commons,
                 people=self.table.people,
                 guard=self._guard(renaming, ask.schema, values, targets) if renaming else None,
                 seed=ask.seed,

@@ -1,13 +1,14 @@
 """A site's rows under the agreed schema: all that the site half of a method works from."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from drf_flower.compiled import Array
+from drf_flower.federation.commons import Commons
 from drf_flower.federation.guarded_trees import TOO_FEW, GuardedGrower
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Refused
@@ -35,6 +36,7 @@ class SiteRows:
         values: The encoded features.
         targets: The encoded targets.
         y: The targets as they were given.
+        weights: Their sample weights, if any.
         people: Each row's person, numbered from 0; None if each row is a person.
         guard: Grows the site's own trees, if its policy has a floor.
         seed: The study's.
@@ -43,7 +45,7 @@ class SiteRows:
         estimator: A scikit-learn forest to grow the site's own trees with.
         n_jobs: Threads.
         progress: What the method wants back with its next request, even in a new process.
-        first_row: Where these rows start among the site's, all of which are here.
+        commons: For work that all sites do alike.
         built: Set by a method whose sites build the model themselves. The site then takes no other.
         sealed_total: The total over all sites, if the last request was a Sealed one.
     """
@@ -55,6 +57,7 @@ class SiteRows:
     values: Array
     targets: Array
     y: Any
+    weights: Array | None = None
     people: Array | None = None
     guard: GuardedGrower | None = None
     seed: int
@@ -63,7 +66,7 @@ class SiteRows:
     estimator: Any = None
     n_jobs: int | None = 1
     progress: Any = None
-    first_row: int = 0
+    commons: Commons = field(default_factory=Commons)
     built: Forest | None = None
     sealed_total: list[Array] | None = None
     _last_binned: tuple[Bins, Array] | None = None

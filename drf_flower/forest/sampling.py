@@ -11,7 +11,7 @@ weight, and a row of weight 0 is left out. Weights are whole numbers, so their s
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,11 +36,19 @@ class Sampling(NamedTuple):
     min_rows: int
 
 
-def _rescaled(weights: Array) -> Array:
-    """Checked `weights` as floats whose sums cannot overflow. Only their ratios matter."""
-    weights = weights.astype(np.float64)
+def checked_weights(sample_weight: Any, n_rows: int) -> Array:
+    """`sample_weight` as floats, or a ValueError unless it can weigh `n_rows` rows."""
+    weights = np.array(sample_weight, np.float64)
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, and needs {(n_rows,)}")
     if not ((weights >= 0) & (weights < np.inf)).all():
         raise ValueError("weights must be finite and not negative")
+    return weights
+
+
+def _rescaled(weights: Array) -> Array:
+    """Checked `weights` as floats whose sums cannot overflow. Only their ratios matter."""
+    weights = checked_weights(weights, len(weights))
     largest = weights.max(initial=0)
     are_counts = largest <= _TOTAL_WEIGHT and not (weights % 1).any()
     return weights if are_counts else np.asarray(weights / largest)

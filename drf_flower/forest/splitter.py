@@ -1,4 +1,4 @@
-"""The splitter: the best cut of one lane in one node. Local and joint growth both use it.
+"""The splitter: the best cut of one lane in one node.
 
 A lane is one feature's bin codes, a byte for each row (see binning.py). The caller lists the node's
 *items* in the order of their bins. An item is a single row, or a histogram's cell, which stands for

@@ -53,7 +53,7 @@ def _add_experiment(app: typer.Typer, name: str, comm: Any) -> None:
         "out": "The run's folder, which all ranks can reach.",
         "n_estimators": f"By default {defaults.get('n_estimators', DEFAULT_TREES)}.",
         "random_state": "Of the data and the trees; by default 0.",
-        "max_depth": "By default none, and 32 for joint data.",
+        "max_depth": "By default none.",
         "sites": f"Local forests; by default {defaults.get('sites', 'one a rank')}.",
         "target": "The file's column to predict; for .npy, its number.",
     }

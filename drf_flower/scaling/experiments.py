@@ -132,11 +132,8 @@ class ExperimentRun:
         if data_mode == "shared":
             self.model = grower.on_shared(rows)
         elif data_mode == "joint":
-            # The ranks are one site between them, so their number changes no tree.
             mine = worker.ranks.mine(n_rows)
-            self.model = grower.on_joint(
-                RankRows(worker, rows.part(mine), study.seed, "0", mine.start)
-            )
+            self.model = grower.on_joint(RankRows(worker, rows.part(mine), study.seed))
         else:
             seed = derive_seed("partition", study.seed)
             if mu == math.inf:

@@ -6,12 +6,14 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from drf_flower.checks import check_count
+from drf_flower.checks import check_count, require
+from drf_flower.compiled import Array
 from drf_flower.federation.agreement import agree
 from drf_flower.federation.method import methods_of
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Description, Refused
 from drf_flower.federation.site_table import SiteTable
+from drf_flower.forest.sampling import checked_weights
 from drf_flower.methods import METHODS
 from drf_flower.options import DataMode
 from drf_flower.scaling.distributed import DistributedForest, require_same
@@ -42,7 +44,23 @@ def _agreed_schema(ranks: Ranks, X: Any, y: Any, task: type[Task]) -> Schema:
     return schema
 
 
-def _fit(ranks: Ranks, X: Any, y: Any, study: Study, data: DataMode) -> DistributedForest:
+def _agreed_weights(ranks: Ranks, sample_weight: Any, n_rows: int, data: DataMode) -> Array | None:
+    """Bad weights on one rank are an error on all."""
+    weights, fault = None, ""
+    try:
+        if sample_weight is not None:
+            require(data == "joint", 'sample_weight goes only with data="joint"')
+            weights = checked_weights(sample_weight, n_rows)
+    except (TypeError, ValueError) as error:
+        fault = f"rank {ranks.rank}: {error}"
+    for sent in filter(None, ranks.gather(fault, str)):
+        raise ValueError(sent)
+    return weights
+
+
+def _fit(
+    ranks: Ranks, X: Any, y: Any, sample_weight: Any, study: Study, data: DataMode
+) -> DistributedForest:
     terms = f"{study.n_trees} {data} {study.task.name} {study.seed} {study.tree}"
     if len(set(ranks.gather(terms, str))) > 1:
         raise ValueError("the ranks passed different settings or seeds")
@@ -50,6 +68,7 @@ def _fit(ranks: Ranks, X: Any, y: Any, study: Study, data: DataMode) -> Distribu
     worker = Worker(ranks, threads if study.n_jobs in (None, -1) else count_threads(study.n_jobs))
     schema = _agreed_schema(ranks, X, y, study.task)
     values, targets = encode(schema, X), schema.task.encode(y)
+    weights = _agreed_weights(ranks, sample_weight, len(targets), data)
     rows = Selection(BlockSource(schema, targets, [0], lambda _: values), np.arange(len(values)))
     grower = ForestGrower(worker, study, schema, study.n_trees, ranks.size)
     if data == "shared":
@@ -59,7 +78,7 @@ def _fit(ranks: Ranks, X: Any, y: Any, study: Study, data: DataMode) -> Distribu
         if study.n_trees < ranks.size:
             raise ValueError("with fewer trees than ranks, some ranks' rows would go unused")
         return grower.on_partitioned(lambda site: rows)
-    return grower.on_joint(RankRows(worker, rows, study.seed, site=str(ranks.rank)))
+    return grower.on_joint(RankRows(worker, rows, study.seed, weights))
 
 
 def fit_forest(
@@ -68,6 +87,7 @@ def fit_forest(
     y: Any,
     n_estimators: int = 100,
     *,
+    sample_weight: Any = None,
     data: DataMode = "shared",
     task: str = "classification",
     criterion: str | None = None,
@@ -89,23 +109,24 @@ def fit_forest(
         X: This rank's rows, as an array or a DataFrame.
         y: Their targets.
         n_estimators: The trees in all.
+        sample_weight: Each row's weight, for data="joint".
         data: With "shared", all ranks pass the same rows. Otherwise each passes its own, and grows
             its share of the trees on them ("partitioned") or all trees with the others ("joint").
         task: "classification" or "regression".
         criterion: As in the estimators, like the eight settings below. The default is the task's.
-        max_depth: The longest path in a tree. For "joint" the default is 32.
+        max_depth: The longest path in a tree.
         max_features: How many features a split considers. The default is the task's.
         min_samples_split: The fewest rows that are split.
         min_samples_leaf: The fewest rows in a leaf.
         bootstrap: Whether each tree takes a sample of the rows.
         max_samples: The size of that sample.
         max_bins: The most bins of a feature.
-        class_weight: A dict, "balanced" or "balanced_subsample". "joint" takes none.
+        class_weight: A dict, "balanced" or "balanced_subsample".
         random_state: The seed.
         n_jobs: Threads; by default the rank's share of its host's cores.
     """
     settings = dict(locals())
-    for name in ("comm", "X", "y", "data"):
+    for name in ("comm", "X", "y", "sample_weight", "data"):
         del settings[name]
     if data not in get_args(DataMode):
         raise ValueError(f"data must be one of {get_args(DataMode)}, not {data!r}")
@@ -113,4 +134,4 @@ def fit_forest(
     study = Study.of(METHOD_OF[data], **settings)
     methods_of(study, METHODS)  # refuses settings that the method does not take
     with closing(Ranks(comm)) as ranks:
-        return _fit(ranks, X, y, study, data)
+        return _fit(ranks, X, y, sample_weight, study, data)

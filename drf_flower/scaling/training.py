@@ -11,7 +11,6 @@ from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.limits import MAX_TREES
-from drf_flower.methods.joint.coordinator import tree_settings
 from drf_flower.scaling.binning import bin_alone, bin_together, choose_bins
 from drf_flower.scaling.checkpoints import StoredTrees
 from drf_flower.scaling.distributed import DistributedForest
@@ -79,7 +78,7 @@ class ForestGrower(msgspec.Struct):
         """All ranks grow all trees together, each from its own `rows`."""
         if missing := self._missing(range(self.n_trees)):
             self._grow(missing, joint_grower(self.worker, self.study, rows), 1, in_step=True)
-        return self._finished(Federation("joint"), tree_settings(self.study.tree))
+        return self._finished(Federation("joint"), self.study.tree)
 
     def _own_sites(self) -> dict[int, range]:
         """The indices of the trees of each of this rank's sites that has any."""

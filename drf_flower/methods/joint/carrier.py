@@ -7,10 +7,13 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from drf_flower.compiled import Array
+from drf_flower.federation.commons import Commons
 from drf_flower.federation.fixed_point import Layout
-from drf_flower.federation.protocol import Summed
+from drf_flower.federation.policy import SitePolicy
+from drf_flower.federation.protocol import Sealed, Summed
 from drf_flower.federation.run import Conversation
 from drf_flower.forest.binning import Bins
+from drf_flower.forest.model import Forest
 from drf_flower.schema import Schema
 from drf_flower.study import Study
 
@@ -21,32 +24,36 @@ class SummingRun(Protocol):
     study: Study
     schema: Schema
 
-    @property
-    def total_rows(self) -> int:
-        """The rows of all sites."""
-
-    @property
-    def leaf_floor(self) -> int:
-        """The fewest rows that every site allows behind a leaf."""
+    def note(self, text: str) -> None:
+        """Tell the user `text`."""
 
     def total(self, request: Summed, layout: Layout) -> Conversation[list[Array]]:
         """The sum of the vectors, of this `layout`, with which the sites answer `request`."""
 
+    def seal(self, request: Sealed, most_bytes: int) -> Conversation[None]:
+        """Give the sites the sum of their answers to `request`, of up to `most_bytes` each."""
+
 
 class JointRows(Protocol):
-    """What the site's half needs of its rows. It never asks for all their values at once.
+    """What the site's half needs of its rows, as SiteRows describes it.
 
-    Attributes:
-        schema: The agreed one.
-        targets: The encoded targets.
-        first_row: Where these rows start among their site's, if several processes share it.
-        progress: What the site's half keeps between requests.
+    It never asks for all their values at once.
     """
 
+    name: str
+    policy: SitePolicy
+    secret: bytes
     schema: Schema
     targets: Array
-    first_row: int
+    weights: Array | None
+    people: Array | None
+    seed: int
+    may_dominate: bool
+    n_jobs: int | None
+    commons: Commons
     progress: Any
+    built: Forest | None
+    sealed_total: list[Array] | None
 
     @property
     def training_rows(self) -> Array:
@@ -57,6 +64,3 @@ class JointRows(Protocol):
 
     def binned(self, bins: Bins) -> Array:
         """The codes of all rows under `bins`. Asking again with the same bins is free."""
-
-    def secret_seed(self, purpose: str) -> int:
-        """The site's seed for this `purpose` in this run."""

@@ -1,60 +1,99 @@
-"""The requests of `joint`."""
+"""The requests of `joint`, in the order in which they come, and its one reply that is no sum."""
 
 from typing import Annotated
 
 import msgspec
 
-from drf_flower.federation.fixed_point import Scale
-from drf_flower.federation.protocol import Count, Summed, TreeCount
-from drf_flower.packet import Floats, Ints, Words
+from drf_flower.federation.protocol import Count, Message, Name, Sealed, Summed, TreeCount
+from drf_flower.federation.secure_sums import extended
+from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.trees import Trees
+from drf_flower.packet import Ints, pack
+
+LEAF, DRAW_AGAIN = 0, -1  # the picks that are no candidate's index
+INSIDE, OUTSIDE = 1, 2  # a split's two children: the rows that its candidate counted, and the rest
 
 
-class CountValues(Summed, frozen=True):
-    """Split cell i of a column, 2**shifts[i] keys from lows[i] on, into 2**bits[i] equal parts."""
+class Plan(msgspec.Struct, frozen=True):
+    """The terms of a run. With the schema, they fix the size of every open sum.
 
-    columns: Ints  # ascending; the number of features stands for the target
-    lows: Words
-    shifts: Ints
-    bits: Ints
+    Args:
+        n_trees: The size of the forest.
+        tree: The settings of each tree.
+        leaf_floor: The highest of the sites' floors.
+        total_rows: The rows of all sites as they described them, which they check.
+        weighted: Whether any site has sample weights.
+    """
+
+    n_trees: TreeCount
+    tree: TreeSettings
+    leaf_floor: Annotated[int, msgspec.Meta(ge=1)]
     total_rows: Count
+    weighted: bool = False
 
 
-class NewTrees(msgspec.Struct, frozen=True, eq=False):
-    """Start these trees, each with one open node that holds its sample of rows."""
+class Start(Sealed, frozen=True):
+    """Asks for the census: the group secret, the classes' sizes and a first survey of the values.
+
+    Args:
+        plan: The terms.
+        first_rows: Under the open policy, where each site's rows start among all rows.
+    """
+
+    plan: Plan
+    first_rows: dict[str, Count] = msgspec.field(default_factory=dict)
+
+
+class Survey(Sealed, frozen=True):
+    """Asks for finer counts where the last survey found many values."""
+
+
+class Decisions(msgspec.Struct, frozen=True, eq=False):
+    """What the coordinator made of the last open sum.
+
+    Args:
+        picks: For each node in that sum, a candidate's index, LEAF or DRAW_AGAIN.
+        sizes: For each split, the rows of its inside child and of its outside child.
+        sides: For each class of each split node, the sum of INSIDE and OUTSIDE where it has rows.
+    """
+
+    picks: Ints
+    sizes: Ints
+    sides: Ints
+
+
+class CountRoots(Summed, frozen=True):
+    """Starts `n_trees` trees, numbered from `first_tree`, and asks for their roots' counts."""
 
     first_tree: Count
     n_trees: TreeCount
-    share: Annotated[float, msgspec.Meta(gt=0, le=1)]
-    edge_counts: Ints  # by lane
-    edges: Floats
-    scale: Scale
 
 
-class Advance(msgspec.Struct, frozen=True, eq=False):
-    """For each open node, its split code or 0, and which sides stay open (1 left, 2 right)."""
+class CountNodes(Summed, frozen=True):
+    """Brings the `decisions`, and asks for the counts of the nodes that are next."""
 
-    splits: Ints
-    keep: Ints
-
-
-class Candidates(msgspec.Struct, frozen=True, eq=False):
-    """The histograms wanted for the open nodes from `first_node` on.
-
-    A code falls in slot (code - origin) // stride; a missing one in the candidate's last slot.
-    """
-
-    first_node: Count
-    widths: Ints  # by node: 0, 1 or 2 for counts of 8, 16 or 32 bits
-    n_classes: Ints
-    n_candidates: Ints
-    classes: Ints
-    lanes: Ints  # by candidate
-    origins: Ints
-    strides: Ints
-    slots: Ints
+    decisions: Decisions
 
 
-class Histograms(Summed, frozen=True):
-    candidates: Candidates
-    new_trees: NewTrees | None = None
-    advance: Advance | None = None
+class SealLeaves(Sealed, frozen=True):
+    """Brings the `decisions` that close the last open nodes, and asks for the leaves' sums."""
+
+    decisions: Decisions
+
+
+class Build(Message, frozen=True):
+    """Asks the site named `sender` for the trees, and every site for their hash."""
+
+    sender: Name
+
+
+class Built(Message, frozen=True):
+    """The `digest` of the trees that the sites built, and from the sender the `trees` too."""
+
+    digest: Annotated[bytes, msgspec.Meta(max_length=32)]
+    trees: Trees | None = None
+
+
+def digest_of(trees: Trees) -> bytes:
+    """The hash by which a site vouches for `trees`."""
+    return extended(b"", pack(trees))

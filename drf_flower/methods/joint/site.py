@@ -1,249 +1,219 @@
-"""A site's side of joint growth: which of its rows are in each open node, and their histograms."""
+"""A site's half of `joint`: it moves the common state on, and counts its own rows by it."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from drf_flower.checks import require, within
-from drf_flower.compiled import Array, inlined, kernel, random_below, signed, unsigned
-from drf_flower.federation.fixed_point import (
-    MOST_ROUND_BYTES,
-    TARGET_BITS,
-    Layout,
-    bytes_of,
-    in_steps,
-)
-from drf_flower.federation.protocol import Refused
-from drf_flower.forest.binning import EDGES_PER_LANE, Bins, empty_bins
-from drf_flower.forest.grower import partition
-from drf_flower.forest.splitter import LANE_SIZE, MISSING
+from drf_flower.checks import require
+from drf_flower.compiled import Array
+from drf_flower.federation.protocol import Message, Refused
+from drf_flower.forest.model import Forest
+from drf_flower.forest.trees import Trees
+from drf_flower.methods.joint.building import leaf_cells
+from drf_flower.methods.joint.candidates import WHOLE_NODE
 from drf_flower.methods.joint.carrier import JointRows
-from drf_flower.methods.joint.messages import Advance, Candidates, Histograms, NewTrees
-from drf_flower.packet import Ints
-from drf_flower.schema import Schema
+from drf_flower.methods.joint.census import count_census, first_cells
+from drf_flower.methods.joint.common import OUT_OF_ORDER, Common
+from drf_flower.methods.joint.counting import Frontier, Table
+from drf_flower.methods.joint.messages import (
+    Build,
+    Built,
+    CountNodes,
+    CountRoots,
+    SealLeaves,
+    Start,
+    Survey,
+    digest_of,
+)
+from drf_flower.methods.joint.sampling import People
+from drf_flower.methods.joint.targets import addends_of
 
-_COUNT_TYPES = (np.uint8, np.uint16, np.uint32)
-_SUM_TYPES = (np.uint32, np.uint64, np.uint64)
-_MOST_STARTED = 2**31
-
-
-@kernel
-def _draw_rows(
-    usable: Array, first_tree: int, share: float, seed: int, rows: Array, sizes: Array
-) -> int:
-    n_drawn = 0
-    for tree in range(len(sizes)):
-        tree_seed, before = random_below(seed, first_tree + tree, 2**53), n_drawn
-        for row in usable:
-            rows[n_drawn] = row
-            n_drawn += random_below(tree_seed, row, 2**30) < share * 2**30
-        sizes[tree] = n_drawn - before
-    return n_drawn
+Result = TypeVar("Result")
 
 
-@kernel
-def _advance(
-    codes: Array, splits: Array, keep: Array, sizes: Array, rows: Array, spare: Array, after: Array
-) -> tuple[int, int]:
-    start, n_kept, n_open = 0, 0, 0
-    for node in range(len(sizes)):
-        n_left = n_rows = signed(sizes[node])
-        if n_rows and splits[node] and keep[node]:
-            cut, missing_left = (splits[node] - 1) >> 1, (splits[node] - 1) & 1
-            own = rows[start : start + n_rows]
-            n_left = partition(codes[cut // LANE_SIZE], own, spare, cut % LANE_SIZE, missing_left)
-        after[n_open] = n_left
-        n_open += keep[node] & 1
-        after[n_open] = n_rows - n_left
-        n_open += keep[node] >> 1
-        first, stop = (0 if keep[node] & 1 else n_left), (n_rows if keep[node] & 2 else n_left)
-        for at in range(start + first, start + stop):
-            rows[unsigned(n_kept)] = rows[unsigned(at)]
-            n_kept += 1
-        start += n_rows
-    return n_kept, n_open
+class Progress(msgspec.Struct, eq=False, dict=True):
+    """What a site keeps between requests.
+
+    Args:
+        common: What all sites know.
+        first_row: Where its rows start among all sites' rows, if it was told.
+        frontier: Where its rows are in the growing trees.
+    """
+
+    common: Common
+    first_row: int | None
+    frontier: Frontier | None = None
 
 
-class Frontier(msgspec.Struct):
-    new_trees: NewTrees
-    rows: Ints  # grouped by open node
-    sizes: Ints
+def _in_common(
+    rows: JointRows, request: Message, step: Callable[[Common], Result]
+) -> tuple[Progress, Result]:
+    """The site's progress, and what `step` makes of the common state in it."""
+    progress: Progress | None = rows.progress
+    if progress is None:
+        raise Refused(OUT_OF_ORDER)
+    try:
+        return progress, rows.commons.once(request, lambda: step(progress.common))
+    except ValueError as error:
+        raise Refused(str(error)) from None
 
-    @classmethod
-    def started(cls, new_trees: NewTrees, usable: Array, first_row: int, seed: int) -> Self:
-        """Each row joins each tree by its own draw, so counts are of distinct rows."""
-        require(
-            new_trees.n_trees * len(usable) < _MOST_STARTED, "too many trees are started at once"
+
+def _people(rows: JointRows, progress: Progress) -> People:
+    return People(rows, progress.common.plan, progress.first_row)
+
+
+def answer_start(rows: JointRows, request: Start) -> list[Array]:
+    """The part of `rows` in the census, if they can accept the plan in `request`."""
+    plan = request.plan
+    if rows.progress is not None:
+        raise Refused(OUT_OF_ORDER)
+    if plan.leaf_floor < rows.policy.leaf_floor:
+        raise Refused(f"it wants {rows.policy.leaf_floor} people behind each leaf")
+    if plan.weighted and (rows.secret or plan.leaf_floor > 1):
+        raise Refused("sample weights could name their rows, so only open sites take them")
+    if rows.weights is not None and not plan.weighted:
+        raise Refused("the request leaves out its sample weights")
+    try:
+        plan.tree.check(type(rows.schema.task))
+    except ValueError as error:
+        raise Refused(str(error)) from None
+    rows.progress = progress = Progress(Common(plan), request.first_rows.get(rows.name))
+    cells = rows.commons.once(request, lambda: first_cells(plan, rows.schema))
+    return count_census(rows, _people(rows, progress), plan, cells)
+
+
+def answer_survey(rows: JointRows, request: Survey) -> list[Array]:
+    """The part of `rows` in the round of the survey that `request` asks for."""
+
+    def step(common: Common) -> Common:
+        common = common.surveyed(rows.schema, rows.seed, rows.sealed_total)
+        require(common.census and not common.survey_is_done, OUT_OF_ORDER)
+        return common
+
+    progress, common = _in_common(rows, request, step)
+    assert common.census
+    people = _people(rows, progress)
+    if 2 * people.count > common.census.n_people and not rows.may_dominate:
+        raise Refused(
+            "it holds over half of all people, so it and the other sites would learn much of each "
+            "other's rows. To accept that, set few_or_uneven_sites in the study, or without a "
+            "study plain_sums in its policy"
         )
-        rows = np.empty(new_trees.n_trees * len(usable) + 1, np.int32)
-        sizes = np.empty(new_trees.n_trees, np.int32)
-        # A draw follows the row's place in its site, however many processes share the site.
-        places = usable + first_row
-        n_drawn = _draw_rows(places, new_trees.first_tree, new_trees.share, seed, rows, sizes)
-        rows[:n_drawn] -= first_row
-        return cls(new_trees, rows[:n_drawn], sizes)
-
-    def advance(self, step: Advance, codes: Array) -> None:
-        valid = len(step.splits) == len(step.keep) == len(self.sizes) and within(step.keep, 0, 3)
-        require(valid and within(step.splits, 0, 2 * len(codes) * LANE_SIZE), "bad splits")
-        after = np.empty(2 * len(self.sizes) + 1, np.int32)
-        spare, rows = np.empty(codes.shape[1] + 1, np.uint32), self.rows.view(np.uint32)
-        n_kept, n_open = _advance(codes, step.splits, step.keep, self.sizes, rows, spare, after)
-        self.rows, self.sizes = self.rows[:n_kept], after[:n_open]
+    progress.common = common
+    return common.census.count_survey(rows, people)
 
 
-def _bins_of(new_trees: NewTrees, schema: Schema) -> Bins:
-    bins, counts = empty_bins(schema), new_trees.edge_counts
-    valid = len(counts) == len(bins.edges) and within(counts, 0, EDGES_PER_LANE)
-    require(valid and counts.sum() == len(new_trees.edges), "the bins are malformed")
-    bins.edges[np.arange(LANE_SIZE) < counts[:, None]] = new_trees.edges
-    require((bins.edges[:, :-1] <= bins.edges[:, 1:]).all(), "the bins are out of order")
-    return bins
+def _table(rows: JointRows, progress: Progress, for_leaves: bool) -> Table:
+    coding, outline = progress.common.coding, progress.common.outline
+    assert coding and outline
+    channels, targets = rows.schema.task.node_targets(rows.targets)
+    amounts = []
+    if coding.targets and for_leaves:
+        amounts = coding.targets.digits(targets)
+    elif coding.targets:
+        trees = range(outline.first_tree, outline.first_tree + outline.n_trees)
+        noise = _people(rows, progress).streams("noise")
+        amounts = [coding.targets.search_scores(targets, noise, trees)]
+    weights = coding.whole_weights(rows) if outline.plan.weighted else None
+    addends = addends_of(len(channels), weights, amounts)
+    return Table(rows.binned(coding.bins), coding.lane_bins, channels, addends)
 
 
-def integer_targets(new_trees: NewTrees, schema: Schema, targets: Array) -> Array:
-    """Each row's class, or its amount in steps of the agreed scale."""
-    channels, amounts = schema.task.node_targets(targets)
-    return in_steps(amounts, new_trees.scale, TARGET_BITS) if len(amounts) else channels
+def _search_table(rows: JointRows, progress: Progress) -> Table:
+    """It is kept while the same trees grow in the same process."""
+    if vars(progress).get("table_of") is not progress.frontier:
+        vars(progress).update(table_of=progress.frontier, table=_table(rows, progress, False))
+    table: Table = vars(progress)["table"]
+    return table
 
 
-def arrays_of(wanted: Candidates) -> tuple[Array, ...]:
-    return msgspec.structs.astuple(wanted)[1:]
+def _with_candidates(rows: JointRows, common: Common) -> Common:
+    common.candidates(rows.commons.n_jobs)
+    return common
 
 
-@kernel
-def _count_cells(wanted: tuple[Array, ...], cells: Array) -> None:
-    widths, n_classes, n_candidates, _, _, _, _, slots = wanted
-    candidate = 0
-    for node in range(len(widths)):
-        for _ in range(n_candidates[node]):
-            cells[widths[node]] += signed(slots[unsigned(candidate)]) * n_classes[node]
-            candidate += 1
+def _count(rows: JointRows, progress: Progress) -> list[Array]:
+    outline, slots = progress.common.outline, progress.common.candidates(rows.n_jobs)
+    assert outline and progress.frontier
+    table = _search_table(rows, progress)
+    return progress.frontier.count(table, outline, outline.asked, slots, rows.n_jobs)
 
 
-def layout_of(wanted: Candidates, regression: bool) -> Layout:
-    """Counts by width; for regression, then sums. Cells go by node, candidate, slot and class."""
-    cells = np.zeros(3, np.int64)
-    _count_cells(arrays_of(wanted), cells)
-    types = _COUNT_TYPES + _SUM_TYPES if regression else _COUNT_TYPES
-    return [(np.dtype(dtype), int(cells[at % 3])) for at, dtype in enumerate(types)]
+def answer_roots(rows: JointRows, request: CountRoots) -> list[Array]:
+    """Sample `rows` for the trees that `request` starts, and count them at the roots."""
+
+    def step(common: Common) -> Common:
+        common = common.settled(rows.schema, rows.seed, rows.sealed_total)
+        return _with_candidates(rows, common.started(request, rows.schema))
+
+    progress, common = _in_common(rows, request, step)
+    assert common.coding
+    usable = common.coding.class_sizes[rows.schema.task.node_targets(rows.targets).channels] > 0
+    samples = _people(rows, progress).samples(range(request.first_tree, common.next_tree), usable)
+    progress.common, progress.frontier = common, Frontier.of_samples(samples)
+    return _count(rows, progress)
 
 
-def by_width(vectors: list[Array]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-    """The counts and the sums, which are empty for classification."""
-    return tuple(vectors[:3]), tuple(vectors[3:] or (np.empty(0, dtype) for dtype in _SUM_TYPES))
+def _move_down(rows: JointRows, progress: Progress, common: Common) -> None:
+    before = progress.common.cuts
+    assert progress.frontier and common.outline and common.cuts is not None and before is not None
+    codes = _search_table(rows, progress).codes
+    progress.frontier.split(codes, common.outline, common.cuts[len(before) :])
+    progress.common = common
 
 
-@inlined
-def _add(
-    lane: Array,
-    rows: Array,
-    origin: int,
-    stride: int,
-    last_slot: int,
-    first: int,
-    n_classes: int,
-    by_row: Array,
-    counts: Array,
-    sums: Array,
-) -> None:
-    reciprocal = (2**16 + stride - 1) // stride
-    for at in range(len(rows)):
-        code = lane[rows[at]]
-        slot = min(max(((code - origin) * reciprocal) >> 16, 0), last_slot)
-        slot = last_slot if code == MISSING else slot
-        if len(sums):
-            counts[unsigned(first + slot)] += 1
-            sums[unsigned(first + slot)] += unsigned(by_row[at])
-        else:
-            counts[unsigned(first + slot * n_classes + by_row[at])] += 1
+def answer_nodes(rows: JointRows, request: CountNodes) -> list[Array]:
+    """Move `rows` down the splits in `request`, and count them at the nodes that are next."""
+
+    def step(common: Common) -> Common:
+        return _with_candidates(rows, common.decided(request.decisions, False, rows.commons.n_jobs))
+
+    _move_down(rows, *_in_common(rows, request, step))
+    return _count(rows, rows.progress)
 
 
-@kernel
-def _fill(
-    wanted: tuple[Array, ...],
-    codes: Array,
-    targets: Array,
-    rows: Array,
-    sizes: Array,
-    channel_of: Array,
-    by_row: Array,
-    counts: tuple[Array, ...],
-    sums: tuple[Array, ...],
-    next_cell: Array,
-) -> None:
-    widths, n_classes, n_candidates, classes, lanes, origins, strides, slots = wanted
-    start, first_class, candidate = 0, 0, 0
-    for node in range(len(widths)):
-        own, width, size = rows[start : start + sizes[node]], widths[node], signed(n_classes[node])
-        if len(own):
-            for channel in range(size if len(channel_of) else 0):
-                channel_of[classes[first_class + channel]] = channel
-            for at in range(len(own)):
-                target = targets[own[at]]
-                by_row[at] = min(channel_of[target], size - 1) if len(channel_of) else target
-        cell = next_cell[width]
-        for at in range(candidate, candidate + n_candidates[node]):
-            if len(own):
-                place = codes[lanes[at]], own, origins[at], strides[at], slots[at] - 1, cell, size
-                if width == 0:
-                    _add(*place, by_row, counts[0], sums[0])
-                elif width == 1:
-                    _add(*place, by_row, counts[1], sums[1])
-                else:
-                    _add(*place, by_row, counts[2], sums[2])
-            cell += slots[unsigned(at)] * size
-        next_cell[width] = cell
-        start += sizes[node]
-        first_class += size
-        candidate += n_candidates[node]
+def answer_leaves(rows: JointRows, request: SealLeaves) -> list[Array]:
+    """Move `rows` down the last splits, in `request`, and sum them by leaf and by class."""
+
+    def step(common: Common) -> tuple[Common, Any, Array]:
+        common = common.decided(request.decisions, True, rows.commons.n_jobs)
+        assert common.outline and common.coding
+        cells = leaf_cells(common.outline, common.coding)
+        return common, cells, np.full(len(cells.nodes), WHOLE_NODE)
+
+    progress, (common, cells, slots) = _in_common(rows, request, step)
+    _move_down(rows, progress, common)
+    frontier, table = progress.frontier, _table(rows, progress, for_leaves=True)
+    assert frontier and common.outline
+    rows.progress = Progress(common, progress.first_row)
+    sums = frontier.count(table, common.outline, cells, slots, rows.n_jobs)
+    return [*sums, frontier.class_totals(table.channels, common.outline)]
 
 
-def _check(wanted: Candidates, n_open: int, n_lanes: int, width: int) -> None:
-    per_node = wanted.widths, wanted.n_classes, wanted.n_candidates
-    per_candidate = wanted.lanes, wanted.origins, wanted.strides, wanted.slots
-    require(
-        len(set(map(len, per_node))) == 1
-        and wanted.first_node + len(wanted.widths) <= n_open
-        and set(map(len, per_candidate)) == {wanted.n_candidates.sum(dtype=np.int64)}
-        and len(wanted.classes) == wanted.n_classes.sum(dtype=np.int64)
-        and within(wanted.widths, 0, 2)
-        and within(wanted.n_classes, 1, width)
-        and within(wanted.n_candidates, 0, n_lanes)
-        and within(wanted.classes, 0, width - 1)
-        and within(wanted.lanes, 0, n_lanes - 1)
-        and within(wanted.strides, 1, LANE_SIZE)
-        and within(wanted.slots, 1, LANE_SIZE + 1),
-        "the candidates are malformed",
-    )
+def take_trees(rows: JointRows) -> Trees:
+    """The trees that `rows` have helped to grow since this was last called, once verified."""
+    progress: Progress = rows.progress
+    common = progress.common.settled(rows.schema, rows.seed, rows.sealed_total)
+    progress.common = replace(common, finished=())
+    return _joined(common.finished)
 
 
-def sum_histograms(
-    frontier: Frontier, request: Histograms, codes: Array, targets: Array, schema: Schema
-) -> list[Array]:
-    """Move the rows down as the request says, then count them. `targets` are integer_targets."""
-    if request.advance:
-        frontier.advance(request.advance, codes)
-    wanted = request.candidates
-    _check(wanted, len(frontier.sizes), len(codes), schema.width)
-    layout = layout_of(wanted, regression=schema.task.statistic == "sums")
-    require(bytes_of(layout) <= MOST_ROUND_BYTES, "too many cells")
-    vectors = [np.zeros(size, dtype) for dtype, size in layout]
-    rows = frontier.rows[frontier.sizes[: wanted.first_node].sum(dtype=np.int64) :].view(np.uint32)
-    scratch = np.zeros(len(schema.classes), np.int64), np.empty(len(targets), np.int64)
-    sizes, next_cell = frontier.sizes[wanted.first_node :], np.zeros(3, np.int64)
-    _fill(arrays_of(wanted), codes, targets, rows, sizes, *scratch, *by_width(vectors), next_cell)
-    return vectors
+def _joined(parts: tuple[Trees, ...]) -> Trees:
+    return parts[0] if len(parts) == 1 else Trees.join(parts)
 
 
-def answer_histograms(rows: JointRows, request: Histograms) -> list[Array]:
-    """The histograms of the training `rows` that the `request` asks for."""
-    if request.new_trees:
-        training, seed = np.flatnonzero(rows.training_rows), rows.secret_seed("joint")
-        rows.progress = Frontier.started(request.new_trees, training, rows.first_row, seed)
-    if (frontier := rows.progress) is None:
-        raise Refused("it has no trees to continue")
-    codes = rows.binned(_bins_of(frontier.new_trees, rows.schema))
-    targets = integer_targets(frontier.new_trees, rows.schema, rows.targets)
-    return sum_histograms(frontier, request, codes, targets, rows.schema)
+def answer_build(rows: JointRows, request: Build) -> Built:
+    """The hash of the whole forest, and the forest too if `request` names the site of `rows`."""
+
+    def step(common: Common) -> tuple[Common, Trees, bytes]:
+        common = common.settled(rows.schema, rows.seed, rows.sealed_total)
+        require(sum(map(len, common.finished)) == common.plan.n_trees, OUT_OF_ORDER)
+        trees = _joined(common.finished)
+        return replace(common, finished=()), trees, digest_of(trees)
+
+    progress, (common, trees, digest) = _in_common(rows, request, step)
+    progress.common, rows.built = common, Forest.averaging(rows.schema, trees)
+    return Built(digest, trees if request.sender == rows.name else None)

@@ -1,279 +1,190 @@
-"""The coordinator's kernels for joint growth: which histograms to ask for, and what they decide."""
+"""The coordinator's choice: the best of each node's unlabelled candidates.
+
+A candidate is only the sums of the rows on one of its sides, and the node's own sums give the other
+side. Gains are those of forest/splitter.py. Candidates come in a secret order, so the first of
+several equal ones is a random one.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from drf_flower.compiled import Array, inlined, kernel, random_below, signed, unsigned
-from drf_flower.forest.grower import Rules
-from drf_flower.forest.splitter import (
-    BIN_SHIFT,
-    LAST_BIN,
-    MISSING,
-    SQUARED_ERROR,
-    Node,
-    Search,
-    add_cell,
-    best_cut,
-    count_present,
-    goes_right,
-    midway,
-    purity_of,
-    split_code,
-)
+from drf_flower.compiled import Array, inlined, kernel, signed
+from drf_flower.forest.sparse import starts_of
+from drf_flower.forest.splitter import ENTROPY, SQUARED_ERROR
+from drf_flower.methods.joint.messages import DRAW_AGAIN, INSIDE, LEAF, OUTSIDE, Decisions
+from drf_flower.methods.joint.outline import MOST_REDRAWS, Cells, Limits, Outline, load_cells
+from drf_flower.threads import in_threads
 
-LOW, HIGH, MAY_MISS = range(3)
-_RETRY_FACTOR = 4  # a node that found no cut asks for this many times the features and bins
+_ROWS, _WEIGHT, _INSIDE_TERM, _OUTSIDE_TERM, _LOADED = range(5)  # the rows of the scratch, by slot
 
 
-class Level(NamedTuple):
-    """The open nodes. `decide` corrects their counts, sums and reach in place."""
+class _Nodes(NamedTuple):
+    """What the choice needs of an outline."""
 
-    ids: Array
-    keys: Array  # seeds that follow from a node's path, whatever else is open
-    depths: Array
-    attempts: Array
-    n_rows: Array
-    amounts: Array  # regression: the sum of targets
+    n_trees: int
+    sizes: Array
     class_start: Array
     classes: Array
-    counts: Array  # beside `classes`
-    reach: Array  # nodes × lanes × (LOW, HIGH, MAY_MISS): the codes that its rows can have
+    trees: Array
+    redraws: Array
+    weight_plane: int
+    class_weights: Array  # trees × classes
 
 
-class Decisions(NamedTuple):
-    splits: Array  # a split code, or 0
-    retry: Array
-    gains: Array
-    gap: Array  # nodes × 2: the highest code on the left, and the lowest on the right
-    left_amounts: Array
-    left_counts: Array  # beside Level.classes
+class _Choices(NamedTuple):
+    """Decisions, with room for every node to be split."""
 
-    @classmethod
-    def blank(cls, level: Level) -> "Decisions":
-        n_nodes = len(level.ids)
-        return cls(
-            np.zeros(n_nodes, np.int32),
-            np.zeros(n_nodes, bool),
-            np.zeros(n_nodes),
-            np.zeros((n_nodes, 2), np.uint8),
-            np.zeros(n_nodes, np.int64),
-            np.zeros(len(level.classes), np.int64),
-        )
+    picks: Array
+    sizes: Array  # nodes × 2
+    side_start: Array
+    sides: Array
 
 
 @inlined
-def _can_vary(reach: Array) -> bool:
-    return bool(reach[HIGH] + reach[MAY_MISS] > reach[LOW] and reach[HIGH] >= reach[LOW])
-
-
-@kernel
-def choose_candidates(
-    level: Level,
-    first_node: int,
-    rules: Rules,
-    lane_start: Array,
-    features: Array,
-    picks: Array,
-    byte_budget: int,
-    wanted: tuple[Array, ...],
-    retry: Array,
-) -> tuple[int, int]:
-    """Fill `wanted` for as many nodes as fit. Returns their number and that of the candidates.
-
-    `retry` says whether a node that finds no cut has anything left to try.
-    """
-    widths, n_candidates, lanes, origins, strides, slots = wanted
-    n_features, n_wanted, n_bytes = len(features), 0, 0
-    for node in range(first_node, len(level.ids)):
-        if n_bytes > byte_budget or n_wanted + lane_start[-1] > len(lanes):
-            return node - first_node, n_wanted
-        n_rows, attempt, reach = level.n_rows[node], level.attempts[node], level.reach[node]
-        seed = random_below(level.keys[node], attempt, 2**53)
-        effort = _RETRY_FACTOR ** min(attempt, 8)
-        # Few rows have few ways to be split, so they need few features and few cuts.
-        most_features = min(rules.max_features, 2 ** min(n_rows, 20) - 1) * effort
-        most_bins = max(4, int(3 * math.sqrt(n_rows))) * effort
-        before, n_drawn, n_varying, n_slots, coarse = n_wanted, 0, 0, 0, False
-        while n_drawn < n_features and n_varying < most_features:
-            if n_varying and not attempt and n_drawn >= rules.max_features:
-                break
-            pick = picks[n_drawn] = n_drawn + random_below(seed, n_drawn, n_features - n_drawn)
-            features[n_drawn], features[pick] = features[pick], features[n_drawn]
-            feature, varies = features[n_drawn], False
-            n_drawn += 1
-            for lane in range(lane_start[feature], lane_start[feature + 1]):
-                # A root asks even when nothing can vary, to learn its own counts.
-                if _can_vary(reach[lane]) or (not level.depths[node] and n_wanted == before):
-                    low, high = signed(reach[lane, LOW]), signed(reach[lane, HIGH])
-                    stride = max(high - low, 0) // most_bins + 1
-                    origin = low - random_below(seed, n_features + n_drawn, stride)
-                    lanes[n_wanted], origins[n_wanted], strides[n_wanted] = lane, origin, stride
-                    slots[n_wanted] = max(high - origin, 0) // stride + 1 + reach[lane, MAY_MISS]
-                    n_slots += slots[n_wanted]
-                    n_wanted += 1
-                    varies, coarse = True, coarse or stride > 1
-            n_varying += varies
-        for at in range(n_drawn - 1, -1, -1):
-            features[at], features[picks[at]] = features[picks[at]], features[at]
-        retry[node] = n_wanted > before and (coarse or n_drawn < n_features)
-        width = (n_rows >= 2**8) + (n_rows >= 2**16)
-        widths[node - first_node], n_candidates[node - first_node] = width, n_wanted - before
-        cell_bytes = (4 << min(width, 1)) * (rules.criterion == SQUARED_ERROR) + (1 << width)
-        n_bytes += n_slots * (level.class_start[node + 1] - level.class_start[node]) * cell_bytes
-    return len(level.ids) - first_node, n_wanted
+def _x_log_x(x: float) -> float:
+    return x * math.log(x) if x > 0 else 0.0
 
 
 @inlined
-def _count(counts: tuple[Array, ...], width: int, cell: int) -> int:
-    at = unsigned(cell)
-    return int(
-        signed(counts[0][at] if width == 0 else counts[1][at] if width == 1 else counts[2][at])
-    )
-
-
-@inlined
-def _sum(sums: tuple[Array, ...], width: int, cell: int) -> int:
-    if width == 0:
-        return int(signed(np.int32(signed(sums[0][cell]))))
-    return int(signed(sums[1][cell] if width == 1 else sums[2][cell]))
-
-
-class _Histogram(NamedTuple):
-    """Where one candidate's cells are, and which codes its slots stand for."""
-
-    width: int
-    first_cell: int
-    n_channels: int
-    n_slots: int
-    n_bins: int  # a further slot holds the missing values
-    origin: int
-    stride: int
-
-
-@inlined
-def _read_items(
-    own: _Histogram,
-    counts: tuple[Array, ...],
-    sums: tuple[Array, ...],
-    regression: bool,
-    centre: int,
-    search: Search,
-) -> tuple[int, int, int]:
-    """Fill the search and its totals. Returns the number of items and of rows, and their sum."""
-    n_items, n_rows, amount = 0, 0, 0
-    for channel in range(own.n_channels):
-        search.totals[channel] = 0
-    for slot in range(own.n_slots):
-        code = slot if slot < own.n_bins else MISSING
-        for channel in range(own.n_channels):
-            count = _count(counts, own.width, own.first_cell + slot * own.n_channels + channel)
-            search.totals[channel] += count
-            n_rows += count
-            if regression:
-                total = _sum(sums, own.width, own.first_cell + slot)
-                search.amounts[unsigned(n_items)] = total - count * centre
-                amount += total
-            n_items = add_cell(search, n_items, n_rows, code, channel, count << 32)
-    return n_items, n_rows, amount
-
-
-@inlined
-def _narrow(reach: Array, own: _Histogram, items: Array, n_items: int) -> None:
-    """Shrink a lane's reach to the slots that hold rows."""
-    n_present = count_present(items, n_items)
-    reach[MAY_MISS] = n_present < n_items
-    if n_present:
-        lowest, highest = items[0] >> BIN_SHIFT, items[n_present - 1] >> BIN_SHIFT
-        reach[LOW] = max(reach[LOW], own.origin + lowest * own.stride)
-        reach[HIGH] = min(reach[HIGH], own.origin + (highest + 1) * own.stride - 1)
-    else:
-        reach[LOW], reach[HIGH] = 1, 0
-
-
-@inlined
-def _record_split(
-    level: Level,
-    node: int,
-    lane: int,
-    own: _Histogram,
-    cut: tuple[int, int, int],
-    counts: tuple[Array, ...],
-    sums: tuple[Array, ...],
-    regression: bool,
-    made: Decisions,
+def _score_slots(
+    criterion: int, nodes: _Nodes, cells: Cells, at: int, sums: tuple[Array, ...], scratch: Array
 ) -> None:
-    below, above, missing_left = cut
-    for slot in range(own.n_slots):
-        if not goes_right(slot if slot < own.n_bins else MISSING, below, missing_left):
-            for channel in range(own.n_channels):
-                count = _count(counts, own.width, own.first_cell + slot * own.n_channels + channel)
-                made.left_counts[level.class_start[node] + channel] += count
-            if regression:
-                made.left_amounts[node] += _sum(sums, own.width, own.first_cell + slot)
-    highest = min(own.origin + (below + 1) * own.stride - 1, LAST_BIN)
-    lowest = MISSING if above == MISSING else own.origin + above * own.stride
-    made.splits[node] = split_code(
-        lane, midway(highest, lowest, level.keys[node] & 1), missing_left
-    )
-    made.gap[node, 0], made.gap[node, 1] = highest, lowest
+    """Leave each slot's rows in scratch[_ROWS], and a score that rises with its gain in _LOADED."""
+    node, n_slots = cells.nodes[at], cells.slot_start[at + 1] - cells.slot_start[at]
+    rows, weight = scratch[_ROWS, :n_slots], scratch[_WEIGHT, :n_slots]
+    inside, outside = scratch[_INSIDE_TERM, :n_slots], scratch[_OUTSIDE_TERM, :n_slots]
+    loaded, first_class = scratch[_LOADED, :n_slots], nodes.class_start[node]
+    for slot in range(n_slots):
+        rows[slot], weight[slot], inside[slot], outside[slot] = 0.0, 0.0, 0.0, 0.0
+    for entry in range(nodes.class_start[node + 1] - first_class):
+        load_cells(sums, cells.types[at, 0], cells.firsts[at, 0] + entry * n_slots, loaded)
+        for slot in range(n_slots):
+            rows[slot] += loaded[slot]
+        if nodes.weight_plane:
+            load_cells(sums, cells.types[at, 1], cells.firsts[at, 1] + entry * n_slots, loaded)
+        factor = nodes.class_weights[nodes.trees[at], nodes.classes[first_class + entry]]
+        whole = loaded[0]
+        if criterion == ENTROPY:
+            for slot in range(n_slots):
+                weight[slot] += loaded[slot] * factor
+                inside[slot] += _x_log_x(loaded[slot] * factor)
+                outside[slot] += _x_log_x((whole - loaded[slot]) * factor)
+        else:
+            for slot in range(n_slots):
+                counted, rest = loaded[slot] * factor, (whole - loaded[slot]) * factor
+                weight[slot] += counted
+                inside[slot] += counted * counted
+                outside[slot] += rest * rest
+    all_weight = weight[0]
+    if criterion == SQUARED_ERROR:
+        plane = nodes.weight_plane + 1
+        load_cells(sums, cells.types[at, plane], cells.firsts[at, plane], loaded)
+        amount = loaded[0]
+        for slot in range(n_slots):
+            excess = loaded[slot] * all_weight - amount * weight[slot]
+            loaded[slot] = excess * excess / (weight[slot] * (all_weight - weight[slot]))
+    elif criterion == ENTROPY:
+        for slot in range(n_slots):
+            sides = _x_log_x(weight[slot]) + _x_log_x(all_weight - weight[slot])
+            loaded[slot] = inside[slot] + outside[slot] - sides
+    else:
+        for slot in range(n_slots):
+            loaded[slot] = inside[slot] / weight[slot] + outside[slot] / (all_weight - weight[slot])
 
 
 @kernel
-def decide(
-    level: Level,
-    first_node: int,
-    rules: Rules,
-    wanted: tuple[Array, ...],
-    counts: tuple[Array, ...],
+def _choose(
+    limits: Limits,
+    nodes: _Nodes,
+    cells: Cells,
     sums: tuple[Array, ...],
-    search: Search,
-    next_cell: Array,
-    made: Decisions,
+    start: int,
+    stop: int,
+    scratch: Array,
+    made: _Choices,
 ) -> bool:
-    """Find each node's best cut. Returns False if the sums contradict each other."""
-    widths, n_classes, n_candidates, _, lanes, origins, strides, slots = wanted
-    regression, candidate = rules.criterion == SQUARED_ERROR, 0
-    for index in range(len(widths)):
-        node, width, size = first_node + index, signed(widths[index]), signed(n_classes[index])
-        totals = level.counts[level.class_start[node] :]
-        best, lane, cut, chosen = -1.0, -1, (0, 0, 0), _Histogram(0, 0, 0, 0, 0, 0, 0)
-        for at in range(candidate, candidate + n_candidates[index]):
-            reach, n_slots = level.reach[node, lanes[at]], signed(slots[at])
-            codes = n_slots - reach[MAY_MISS], signed(origins[at]), signed(strides[at])
-            own = _Histogram(width, next_cell[width], size, n_slots, *codes)
-            next_cell[width] += n_slots * size
-            centre = level.amounts[node] // max(level.n_rows[node], 1) if regression else 0
-            n_items, n_rows, amount = _read_items(own, counts, sums, regression, centre, search)
-            # A root's counts are only a bound until its first histogram arrives.
-            if level.depths[node] == 0 and at == candidate and n_rows <= level.n_rows[node]:
-                level.n_rows[node], level.amounts[node] = n_rows, amount
-                for channel in range(size):
-                    totals[channel] = search.totals[channel]
-            for channel in range(size):
-                if totals[channel] != search.totals[channel] or n_rows != level.n_rows[node]:
-                    return False
-            _narrow(reach, own, search.items, n_items)
-            if _can_vary(reach):
-                centred, purity = (
-                    float(amount - n_rows * centre),
-                    purity_of(search, rules.criterion, size),
-                )
-                summary = Node(
-                    rules.criterion, rules.min_leaf, size, n_rows, n_rows, centred, purity
-                )
-                gain, below, above, missing_left = best_cut(search, summary, n_items, best)
-                if below >= 0:
-                    best, lane, cut, chosen = gain, lanes[at], (below, above, missing_left), own
-        candidate += n_candidates[index]
-        n_held = 0
-        for channel in range(size):
-            n_held += totals[channel] > 0
-        settled = best == 0 if regression else n_held < 2
-        if settled or level.n_rows[node] < rules.min_split:
-            made.retry[node] = False
-        elif lane >= 0:
-            _record_split(level, node, lane, chosen, cut, counts, sums, regression, made)
-            made.gains[node], made.retry[node] = max(best, 0.0), False
+    """Decide the nodes from `start` to `stop`. Returns False if the sums contradict their sizes."""
+    rows, weight, scores = scratch[_ROWS], scratch[_WEIGHT], scratch[_LOADED]
+    for at in range(start, stop):
+        _score_slots(limits.criterion, nodes, cells, at, sums, scratch)
+        node, n_slots = cells.nodes[at], cells.slot_start[at + 1] - cells.slot_start[at]
+        size, all_weight, pick, best = rows[0], weight[0], LEAF, -np.inf
+        if size > nodes.sizes[node] or (size < nodes.sizes[node] and node >= nodes.n_trees):
+            return False
+        for slot in range(1, n_slots):
+            allowed = (rows[slot] >= limits.min_leaf) & (size - rows[slot] >= limits.min_leaf)
+            better = allowed & (weight[slot] > 0) & (weight[slot] < all_weight)
+            better &= scores[slot] > best
+            pick, best = (slot, scores[slot]) if better else (pick, best)
+        n_held, cell = 0, scores[:1]
+        made.sizes[at, 0], made.sizes[at, 1] = signed(rows[pick]), signed(size - rows[pick])
+        for entry in range(made.side_start[at + 1] - made.side_start[at]):
+            first = cells.firsts[at, 0] + entry * n_slots
+            load_cells(sums, cells.types[at, 0], first, cell)
+            whole = cell[0]
+            load_cells(sums, cells.types[at, 0], first + pick, cell)
+            sides = INSIDE * (cell[0] > 0) + OUTSIDE * (cell[0] < whole)
+            made.sides[made.side_start[at] + entry] = sides
+            n_held += whole > 0
+        # Only a root can be too small or pure: other nodes were known to be neither.
+        settled = size < limits.min_split or n_held < limits.min_classes
+        if settled or (limits.criterion == SQUARED_ERROR and best == 0 and size > 2):
+            pick = LEAF
+        elif pick == LEAF and nodes.redraws[at] < MOST_REDRAWS:
+            pick = DRAW_AGAIN
+        made.picks[at] = pick
     return True
+
+
+def root_totals(outline: Outline, sums: list[Array]) -> tuple[Array, Array]:
+    """The roots in the `sums` that `outline` asked for, and the weight of each class in each."""
+    cells, plane = outline.asked, int(outline.plan.weighted)
+    roots = np.flatnonzero(cells.nodes < outline.n_trees)
+    n_slots, width = np.diff(cells.slot_start)[roots], outline.class_start[1]
+    places = cells.firsts[roots, plane, None] + n_slots[:, None] * np.arange(width)
+    return cells.nodes[roots], sums[cells.types[roots[0], plane]][places].astype(np.float64)
+
+
+def decide(
+    outline: Outline, sums: list[Array], class_weights: Array, n_jobs: int | None
+) -> Decisions:
+    """The decisions on the nodes that `outline` asked for.
+
+    Args:
+        outline: The trees so far.
+        sums: The total of the sites' replies.
+        class_weights: Trees × classes.
+        n_jobs: Threads.
+    """
+    cells, queue = outline.asked, outline.queue
+    n_asked, most_slots = len(cells.nodes), np.diff(cells.slot_start).max()
+    n_classes = outline.class_start[cells.nodes + 1] - outline.class_start[cells.nodes]
+    side_start = starts_of(n_classes)
+    made = _Choices(
+        np.empty(n_asked, np.int32),
+        np.empty((n_asked, 2), np.int32),
+        side_start,
+        np.empty(side_start[-1], np.int32),
+    )
+    nodes = _Nodes(
+        outline.n_trees,
+        outline.sizes,
+        outline.class_start,
+        outline.classes,
+        queue.trees,
+        queue.redraws,
+        int(outline.plan.weighted),
+        class_weights,
+    )
+
+    def work(start: int, stop: int) -> bool:
+        scratch = np.empty((_LOADED + 1, most_slots))
+        return _choose(outline.limits, nodes, cells, tuple(sums), start, stop, scratch, made)
+
+    if not all(in_threads(work, n_asked, n_jobs, 2 * cells.lengths.sum())):
+        raise ValueError("The sites' sums contradict each other.")
+    split = made.picks > LEAF
+    sizes = made.sizes.compress(split, axis=0).ravel()
+    return Decisions(made.picks, sizes, made.sides[np.repeat(split, n_classes)])

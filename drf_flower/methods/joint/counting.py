@@ -1,0 +1,263 @@
+"""A site's own rows in the growing trees: moving them down the splits, and counting them.
+
+All trees' samples lie in one array, in which each node has a stretch. A split reorders its node's
+stretch, so that each child has a part of it. A node with few rows tests each against every
+candidate. One with many makes a histogram of each lane first, and reads the candidates off that.
+"""
+
+from typing import NamedTuple, Self
+
+import msgspec
+import numpy as np
+
+from drf_flower.compiled import Array, inlined, kernel, signed, unsigned
+from drf_flower.forest.grower import partition
+from drf_flower.forest.splitter import LANE_SIZE
+from drf_flower.methods.joint.candidates import CUT_SHIFT, LANE_SHIFT
+from drf_flower.methods.joint.outline import MOST_SLOTS, Cells, Outline
+from drf_flower.packet import Ints
+from drf_flower.threads import in_threads
+
+_FEW_ROWS = 12  # up to here, histograms never pay
+
+
+class Table(NamedTuple):
+    """A site's rows, as they are counted."""
+
+    codes: Array  # lanes × rows
+    lane_bins: Array
+    channels: Array  # each row's class, or 0
+    addends: Array  # planes × (trees, or 1 if all trees add the same) × rows
+
+
+class _Nodes(NamedTuple):
+    class_start: Array
+    classes: Array
+    trees: Array  # beside Cells.nodes
+    rows: Array
+    spans: Array
+
+
+class _Scratch(NamedTuple):
+    entry_of: Array  # by class: its place among the node's classes, or -1
+    kept: Array  # the node's rows whose class it declares
+    entries: Array  # their places
+    addends: Array
+    lanes: Array  # those that the node's candidates use
+    last_slot: Array  # by lane: the last slot that uses it, or -1
+    slot_before: Array  # by slot: the one before it in the same lane, or -1
+    histogram: Array
+
+
+@kernel
+def _split_rows(
+    codes: Array,
+    parents: Array,
+    cuts: Array,
+    first_child: int,
+    rows: Array,
+    spare: Array,
+    spans: Array,
+) -> None:
+    for split in range(len(parents)):
+        start, stop = signed(spans[parents[split], 0]), signed(spans[parents[split], 1])
+        cut, middle = signed(cuts[split]), start
+        if stop > start:
+            lane, last_left, missing_left = codes[cut >> 10], (cut >> 2) & 255, (cut >> 1) & 1
+            middle += partition(lane, rows[start:stop], spare, last_left, missing_left)
+        left = first_child + 2 * split + (cut & 1)
+        right = first_child + 2 * split + 1 - (cut & 1)
+        spans[left, 0], spans[left, 1] = start, middle
+        spans[right, 0], spans[right, 1] = middle, stop
+
+
+@inlined
+def _link_lanes(slots: Array, scratch: _Scratch) -> int:
+    """Chain the `slots` of each lane together. Returns the number of lanes."""
+    n_lanes = 0
+    for slot in range(len(slots)):
+        lane = unsigned(slots[slot] >> LANE_SHIFT)
+        scratch.lanes[unsigned(n_lanes)] = lane
+        n_lanes += scratch.last_slot[lane] < 0
+        scratch.slot_before[slot], scratch.last_slot[lane] = scratch.last_slot[lane], slot
+    return n_lanes
+
+
+@inlined
+def _add_by_row(table: Table, slots: Array, n_rows: int, scratch: _Scratch, out: Array) -> None:
+    codes, stride = table.codes.reshape(-1), table.codes.shape[1]
+    for at in range(n_rows):
+        row, addend = signed(scratch.kept[at]), scratch.addends[at]
+        cells = out[scratch.entries[at] * len(slots) :]
+        for slot in range(len(slots)):
+            candidate = slots[slot]
+            code = codes[unsigned((candidate >> LANE_SHIFT) * stride + row)]
+            cells[slot] += addend * ((code - (candidate >> 8)) & 255 <= candidate & 255)
+
+
+@inlined
+def _add_by_lane(
+    table: Table,
+    slots: Array,
+    n_rows: int,
+    n_classes: int,
+    n_lanes: int,
+    scratch: _Scratch,
+    out: Array,
+) -> None:
+    histogram = scratch.histogram
+    for lane in scratch.lanes[:n_lanes]:
+        codes, n_bins = table.codes[lane], table.lane_bins[lane]
+        for cell in range((n_bins + 1) * n_classes):
+            histogram[cell] = 0
+        for at in range(n_rows):
+            code = min(signed(codes[scratch.kept[at]]), n_bins)  # missing values come last
+            histogram[unsigned(code * n_classes + scratch.entries[at])] += scratch.addends[at]
+        for entry in range(n_classes):
+            present = 0
+            for code in range(n_bins):
+                present += histogram[unsigned(code * n_classes + entry)]
+                histogram[unsigned(code * n_classes + entry)] = present
+        slot = scratch.last_slot[lane]
+        while slot >= 0:
+            cut = slots[slot] >> CUT_SHIFT
+            last_left = min((cut >> 2) & 255, n_bins - 1)
+            for entry in range(n_classes):
+                missing = histogram[unsigned(n_bins * n_classes + entry)]
+                whole = histogram[unsigned((n_bins - 1) * n_classes + entry)] + missing
+                left = histogram[unsigned(last_left * n_classes + entry)] + (cut >> 1 & 1) * missing
+                out[unsigned(entry * len(slots) + slot)] = whole - left if cut & 1 else left
+            slot = scratch.slot_before[slot]
+
+
+@inlined
+def _add(
+    table: Table,
+    slots: Array,
+    n_rows: int,
+    n_classes: int,
+    n_lanes: int,
+    scratch: _Scratch,
+    out: Array,
+) -> None:
+    if n_lanes:
+        _add_by_lane(table, slots, n_rows, n_classes, n_lanes, scratch, out)
+    else:
+        _add_by_row(table, slots, n_rows, scratch, out)
+
+
+@kernel
+def _count(
+    table: Table,
+    nodes: _Nodes,
+    cells: Cells,
+    all_slots: Array,
+    start: int,
+    stop: int,
+    scratch: _Scratch,
+    sums: tuple[Array, ...],
+) -> None:
+    """Fill the zeroed `sums` of the nodes from `start` to `stop`."""
+    for at in range(start, stop):
+        node = unsigned(cells.nodes[at])
+        rows = nodes.rows[nodes.spans[node, 0] : nodes.spans[node, 1]]
+        if not len(rows):
+            continue
+        slots = all_slots[cells.slot_start[at] : cells.slot_start[at + 1]]
+        classes = nodes.classes[nodes.class_start[node] : nodes.class_start[node + unsigned(1)]]
+        for entry in range(len(classes)):
+            scratch.entry_of[unsigned(classes[entry])] = entry
+        # A row of a class that was not declared is left out. To refuse now would point at it.
+        n_rows = 0
+        for row in rows:
+            entry = scratch.entry_of[unsigned(table.channels[row])]
+            scratch.kept[unsigned(n_rows)], scratch.entries[unsigned(n_rows)] = row, entry
+            n_rows += entry >= 0
+        for channel in classes:
+            scratch.entry_of[unsigned(channel)] = -1
+        n_linked = _link_lanes(slots, scratch) if n_rows > _FEW_ROWS else 0
+        histogram_steps = len(slots) * len(classes)
+        for lane in scratch.lanes[:n_linked]:
+            histogram_steps += n_rows + table.lane_bins[lane] * len(classes) // 2
+        n_lanes = n_linked if histogram_steps < n_rows * len(slots) else 0
+        for plane in range(len(table.addends)):
+            addends = table.addends[plane, nodes.trees[at] if table.addends.shape[1] > 1 else 0]
+            for kept in range(n_rows):
+                scratch.addends[kept] = addends[scratch.kept[kept]] >> cells.shifts[at, plane]
+            kind, first = cells.types[at, plane], cells.firsts[at, plane]
+            work = table, slots, n_rows, len(classes), n_lanes, scratch
+            if kind == 0:
+                _add(*work, sums[0][first:])
+            elif kind == 1:
+                _add(*work, sums[1][first:])
+            elif kind == 2:
+                _add(*work, sums[2][first:])
+            else:
+                _add(*work, sums[3][first:])
+        for lane in scratch.lanes[:n_linked]:
+            scratch.last_slot[lane] = -1
+
+
+class Frontier(msgspec.Struct, eq=False):
+    """Where a site's sampled rows are.
+
+    Args:
+        rows: All trees' samples.
+        spans: Two numbers for each node: where its rows start and stop. It has room for more.
+    """
+
+    rows: Ints
+    spans: Ints
+
+    @classmethod
+    def of_samples(cls, samples: list[Array]) -> Self:
+        """Roots that hold these `samples` of rows."""
+        ends = np.cumsum([0, *map(len, samples)], dtype=np.int32)
+        return cls(np.concatenate(samples, dtype=np.int32), np.repeat(ends, 2)[1:-1])
+
+    def split(self, codes: Array, outline: Outline, cuts: Array) -> None:
+        """Move the rows, with these `codes`, down the `outline`'s last splits: the `cuts`."""
+        if len(self.spans) < 2 * len(outline.sizes):
+            self.spans = np.concatenate([self.spans, np.zeros(4 * len(outline.sizes), np.int32)])
+        parents = outline.parents[len(outline.parents) - len(cuts) :]
+        first_child, spare = len(outline.sizes) - 2 * len(cuts), np.empty(codes.shape[1], np.uint32)
+        rows, spans = self.rows.view(np.uint32), self.spans.reshape(-1, 2)
+        _split_rows(codes, parents, cuts, first_child, rows, spare, spans)
+
+    def count(
+        self, table: Table, outline: Outline, cells: Cells, slots: Array, n_jobs: int | None
+    ) -> list[Array]:
+        """The site's part of a sum.
+
+        Args:
+            table: Its rows. Addends may differ by tree only for the nodes that `outline` asks for.
+            outline: The trees.
+            cells: The nodes to count.
+            slots: Their candidates.
+            n_jobs: Threads.
+        """
+        sums = [np.zeros(length, dtype) for dtype, length in cells.layout]
+        rows, spans = self.rows.view(np.uint32), self.spans.reshape(-1, 2)
+        nodes = _Nodes(outline.class_start, outline.classes, outline.queue.trees, rows, spans)
+        (n_lanes, n_rows), width = table.codes.shape, outline.class_start[1]
+
+        def work(start: int, stop: int) -> None:
+            scratch = _Scratch(
+                np.full(width, -1),
+                np.empty(n_rows, np.uint32),
+                np.empty(n_rows, np.int32),
+                np.empty(n_rows, np.uint32),
+                np.empty(n_lanes + 1, np.int64),
+                np.full(n_lanes, -1),
+                np.empty(min(len(slots), MOST_SLOTS + 1), np.int32),
+                np.empty(LANE_SIZE * width, np.int64),
+            )
+            _count(table, nodes, cells, slots, start, stop, scratch, tuple(sums))
+
+        in_threads(work, len(cells.nodes), n_jobs, 10 * len(rows))
+        return sums
+
+    def class_totals(self, channels: Array, outline: Outline) -> Array:
+        """How many sampled rows each class has in all trees, from the rows' `channels`."""
+        times_sampled = np.bincount(self.rows, minlength=len(channels))
+        return np.bincount(channels, times_sampled, outline.class_start[1]).astype(np.uint64)
