@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut, cross_val_score
 
-from drf_flower import RandomForestClassifier, federate
+from drf_flower import RandomForestClassifier, SitePolicy, federate
 from drf_flower.cli.prediction import write_predictions
 from drf_flower.evaluation.split import pool
 from drf_flower.scaling import sources
@@ -53,6 +53,21 @@ def test_text_reads_the_same_both_ways(tmp_path, cells, kind, repeats):
     assert features == describe_features(from_file)
     assert features.columns[0].kind == kind
     np.testing.assert_array_equal(encode(features, frame), encode(features, from_file))
+
+
+def test_letter_case_counts_only_where_a_column_uses_it():
+    sites = [
+        (column("Male", "female"), np.where(Y, "Yes", "no")),
+        (column("MALE", "Female"), np.where(Y, "yes", "NO")),
+    ]
+    for policy in SitePolicy.open(), SitePolicy.guarded():
+        model = federate(sites, "all", policy=policy, n_estimators=5)
+        assert model.classes_.tolist() == ["NO", "Yes"]
+        assert model.predict(column("male", "FEMALE")).tolist() == np.where(Y, "Yes", "NO").tolist()
+    genotypes = Column("a", "category", ("AA", "Aa"))
+    assert [genotypes.code(text) for text in ("AA", "Aa", "aa")] == [0, 1, None]
+    joined = join_categories("a", [genotypes, Column("a", "category", ("aa",))])
+    assert joined.categories == ("AA", "Aa", "aa")
 
 
 def test_a_bad_cell_among_numbers_is_an_error_that_shows_no_cell():

@@ -38,6 +38,7 @@ from drf_flower.forest.sampling import draw_sample, plan_sampling
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, _count_table_leaves
+from drf_flower.privacy.walk import Paths, add_along
 
 EXEMPT = ("federation.", "methods.joint.")
 WITH_ORACLE = set()
@@ -283,6 +284,21 @@ def test_rows_reach_the_leaf_that_the_thresholds_say(seed, dtype, order):
         probes = np.array(np.vstack([X, rng.choice(near, (40, 3))]), dtype, order=order)
     expected = [[naive_leaf(forest.trees, tree, row) for row in probes] for tree in range(3)]
     assert next(forest.reached(probes))[1].tolist() == expected
+
+
+@oracle_for("privacy.walk", "_walk")
+def test_the_even_walk_adds_between_rows_and_the_leaves_they_reach():
+    X, y = blobs(300)  # more rows than one tile holds
+    X[::7, 0], rng = np.nan, np.random.default_rng(0)
+    trees = RandomForestRegressor(3, min_samples_leaf=9, random_state=0).fit(X, y + 1).forest_.trees
+    reached = trees.leaf_numbers()[[[naive_leaf(trees, t, row) for row in X] for t in range(3)]]
+    by_row, by_leaf = rng.integers(9, size=(300, 2)), rng.integers(9, size=(reached.max() + 1, 2))
+    row_sums, leaf_sums, expected = np.zeros_like(by_row), *np.zeros((2, *by_leaf.shape), int)
+    add_along(Paths.of(trees), X, row_sums, by_leaf, to_leaves=False)
+    assert np.array_equal(row_sums, by_leaf[reached].sum(axis=0))
+    add_along(Paths.of(trees), X, by_row, leaf_sums, to_leaves=True)
+    np.add.at(expected, reached, by_row)
+    assert np.array_equal(leaf_sums, expected)
 
 
 @oracle_for("forest.predictor", "_pack_nodes _walk_tile")

@@ -27,7 +27,8 @@ def _as_number(category: str) -> float:
 def in_common_order(column: Column) -> Column:
     """`column` with its categories in the one order that all sites accept: by number, then text."""
     numbers = [_as_number(text) for text in column.categories]
-    order = np.lexsort(([plain_spelling(text) for text in column.categories], numbers))
+    texts = [plain_spelling(text) for text in column.categories]
+    order = np.lexsort((texts, [text.casefold() for text in texts], numbers))
     return replace(column, categories=tuple(column.categories[at] for at in order), ordered=False)
 
 

@@ -2,12 +2,13 @@
 
 Truths are one value however they are written, and a number's plain spelling (`1`) stands for a
 longer one (`1.0`). But spellings of a number are different codes if one column holds both, if
-neither is plain (`250.0` and `250.00`), or if they differ in leading zeros.
+neither is plain (`250.0` and `250.00`), or if they differ in leading zeros. Letter case counts only
+in a column that tells two values apart by it, as one of genotypes does with `Aa` and `aa`.
 """
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from functools import cached_property
 
@@ -36,6 +37,14 @@ def plain_spelling(text: str) -> str:
     return text
 
 
+def _caseless(text: str) -> str:
+    return composed(text).casefold()
+
+
+def _case_counts(texts: Collection[str]) -> bool:
+    return len(set(map(_caseless, texts))) < len(texts)
+
+
 def merge_spellings(sources: Iterable[Iterable[str]]) -> dict[str, str]:
     """For each text in `sources`, such as the sites' columns, the spelling that stands for it."""
     held_by = [set(texts) for texts in sources]
@@ -53,7 +62,10 @@ def merge_spellings(sources: Iterable[Iterable[str]]) -> dict[str, str]:
         shortest: dict[str, str] = {}
         for text in sorted({text for _, text in uses}, key=lambda text: (len(text), text)):
             merged[text] = shortest.setdefault(_code(text) if are_codes else plain, text)
-    return merged
+    if len(held_by) == 1 or any(_case_counts({merged[t] for t in texts}) for texts in held_by):
+        return merged
+    first = {_caseless(text): text for text in sorted(merged.values(), reverse=True)}
+    return {text: first[_caseless(spelling)] for text, spelling in merged.items()}
 
 
 class Spellings:
@@ -77,6 +89,11 @@ class Spellings:
                 padded.setdefault(text.lstrip("0") or "0", []).append(at)
         return padded
 
+    @cached_property
+    def _in_any_case(self) -> dict[str, int]:
+        counts = _case_counts(self.exact)
+        return {} if counts else {_caseless(text): at for text, at in self.exact.items()}
+
     def find(self, text: str, is_number: bool = False) -> int | None:
         """The index of the one text that `text` stands for, or None.
 
@@ -91,11 +108,12 @@ class Spellings:
                 return next(iter(codes.values()))
             return codes.get(code)
         padded = self._padded.get(plain, ()) if is_number else ()
-        return padded[0] if len(padded) == 1 else None
+        return padded[0] if len(padded) == 1 else self._in_any_case.get(_caseless(text))
 
     def common_spellings(self) -> dict[str, int]:
         """The known texts and the other spellings that programs write, each with its index."""
-        others = [case(word) for word in TRUTHS for case in (str.lower, str.title, str.upper)]
+        cases = str.lower, str.title, str.upper
+        others = [case(text) for text in (*TRUTHS, *self.exact) for case in cases]
         for plain in self._by_value:
             others += [plain, f"{plain}.0"]
         return {text: at for text in others if (at := self.find(text)) is not None} | self.exact
