@@ -24,6 +24,7 @@ from drf_flower.privacy.sketch import one_leaf
 from drf_flower.strategies import ForestStrategy, JointForest, message
 
 STUDIES = {
+    "joint": {"method": "joint", "evaluate": True},
     "merge": {"method": "rf_s_dts_wa", "evaluate": True},
     "refit": {"method": "refit", "evaluate": True},
     "private": {"method": "private", "epsilon": 3},
@@ -57,7 +58,7 @@ def test_asked_again_a_site_gives_the_same_answers_byte_for_byte(kind, tmp_path)
     assert not any(b"Refusal" in header for step in first for header, _ in step.values())
 
 
-@pytest.mark.parametrize("kind", ["refit", "private"])
+@pytest.mark.parametrize("kind", ["joint", "refit", "private"])
 def test_a_run_resumes_after_a_site_restarts(kind, tmp_path):
     hospitals = Hospitals(tmp_path, **STUDIES[kind])
     sites = hospitals.start_all()
@@ -250,6 +251,14 @@ def test_the_screen_lists_every_column_and_what_changed(tmp_path):
     hospitals.run()
     hospitals.tables["a"] = tuple(part[9:] for part in hospitals.tables["a"])
     assert "once before. 9 people have joined, left or changed" in screen(hospitals)
+
+
+@pytest.mark.parametrize("method", ["joint", "all"])
+def test_the_screen_says_truly_whether_scores_have_noise(method, tmp_path):
+    hospitals = Hospitals(tmp_path, method, evaluate=True)
+    shown, scores = screen(hospitals), hospitals.run().evaluations["a"].federated
+    assert ("random noise" in shown) == bool(scores.noise_variance) == (method == "all")
+    assert "20% of your people" in shown and scores.rows == pytest.approx(40, abs=5)
 
 
 def test_the_screen_of_a_private_study_gives_its_epsilon_and_promises_no_count(tmp_path):

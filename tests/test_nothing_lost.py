@@ -108,8 +108,16 @@ def test_a_fault_in_the_report_does_not_lose_the_model(folder, monkeypatch):
     assert before.items() < files_in(folder).items()
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs deaf to Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("job", ["fit", "predict", "federate"])
-def test_ctrl_c_stops_the_workers(job, monkeypatch):
+def test_ctrl_c_stops_the_workers(job, monkeypatch, interruptible):
     model = RandomForestRegressor(50, n_jobs=2).fit(X, X[:, 0])
     long_jobs = {
         "fit": lambda: model.set_params(n_estimators=1000).fit(X, X[:, 0]),

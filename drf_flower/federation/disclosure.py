@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from drf_flower.federation.approval import Approvals
 from drf_flower.federation.method import Method, Registry
+from drf_flower.forest.hold_out import HELD_OUT_SHARE
 from drf_flower.study import Study
 from drf_flower.table.columns import Column, as_text
 
@@ -62,9 +63,12 @@ def _what_leaves(study: Study, method: Method) -> Iterator[str]:
     yield "Your number of rows."
     yield method.sends
     if study.evaluate:
+        safeguard = "They have random noise in them."
+        if method.built_by_sites:
+            safeguard = f"Finer counts of fewer than {study.leaf_floor} people are held back."
         yield (
-            "Once, counts of how well the model does on a fifth of your rows, which do not train. "
-            "They have random noise in them, unless the sites built the model themselves."
+            f"Once, counts of how well the model does on {HELD_OUT_SHARE:.0%} of your people, who "
+            f"do not train. {safeguard}"
         )
 
 

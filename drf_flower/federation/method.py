@@ -47,6 +47,8 @@ class Method:
             counted from 0. A site that approved the study answers no other.
         needs_only_true_keys: It is safe for a guarded site as long as nobody swaps keys, so
             `federate` runs it without `allow`.
+        built_by_sites: Its sites build the model themselves. In a study they then take no other,
+            and so score it without noise.
         takes_weights: Whether its sites may have sample weights.
         votes: Whether its forests take `voting`.
     """
@@ -70,6 +72,7 @@ class Method:
     check: Callable[[Study], None] = lambda study: None
     is_in_study: Callable[[Study, int, Any], bool] = lambda study, step, request: False
     needs_only_true_keys: bool = False
+    built_by_sites: bool = False
     takes_weights: bool = False
     votes: bool = False
 

@@ -453,7 +453,7 @@ class Site:
         rows.progress = state.progress if state.method == method.name else None
         reply = method.answers[type(ask.request)](rows, ask.request)
         state.method, state.progress = method.name, rows.progress
-        if rows.built and self.approval:
+        if rows.built and method.built_by_sites and self.approval:
             state.built = _hash_of_model(rows.built)
         rows.built = None
         return reply

@@ -37,5 +37,6 @@ METHOD = Method(
     progress_type=site.Progress,
     is_in_study=coordinator.is_in_study,
     needs_only_true_keys=True,
+    built_by_sites=True,
     takes_weights=True,
 )
