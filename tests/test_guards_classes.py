@@ -29,7 +29,7 @@ def test_declared_classes_are_in_the_schema():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"classes": ["OK", "fraud"]}, "Site 0: it holds the class 'ok', which classes= lacks"),
+        ({"classes": ["fine", "fraud"]}, "Site 0: it holds the class 'ok', which classes= lacks"),
         ({"classes": "ok"}, "two or more labels"),
         ({"classes": [0, 1], "task": "regression"}, "for classification"),
     ],

@@ -148,7 +148,7 @@ def test_the_file_has_a_key_for_every_tree_setting():
         ('categories = ["east", "west"]', "", "needs categories"),
         ('name = "sex"', 'name = "CHOL"', "'chol' occurs 2 times"),
         ('name = "sex"', 'name = "ill"', "'ill' occurs 2 times"),
-        ('positive = "yes"', 'positive = "Yes"', "positive class 'Yes'"),
+        ('positive = "yes"', 'positive = "ja"', "positive class 'ja'"),
         ('2 = "yes"', '2 = "ja"', "'ja', which is not among the classes"),
         ("\nb = ", "\nA = ", "site name 'a' occurs 2 times"),
         ('b = "ecdsa', 'b = "x', "key of site 'b'"),

@@ -41,7 +41,7 @@ def foreign(table):
     changed = table.assign(
         chol=table.chol / 38.67,
         sex=table.sex + 1,
-        ward=table.ward.str.upper(),
+        ward=table.ward.str.upper() + "ERN",
         ill=table.ill.str[0],
     )
     return changed.rename(columns={"seen": "seen_on"})

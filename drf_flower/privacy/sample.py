@@ -20,8 +20,8 @@ from drf_flower.schema import Schema
 from drf_flower.table.columns import Column, Label, as_text
 from drf_flower.table.encoding import as_table, in_schema_order, match_names, names_of
 from drf_flower.table.labels import positions
+from drf_flower.table.spelling import TRUTHS, Spellings
 
-_TRUTHS = {"true": 1.0, "false": 0.0}
 _DAY = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)")  # as loosely as `predict` reads it
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
@@ -33,8 +33,8 @@ def _number(cell: Any) -> float:
         return float(cell / np.timedelta64(1, "s"))
     if isinstance(cell, np.datetime64):
         return math.nan
-    if isinstance(cell, str) and cell.lower() in _TRUTHS:
-        return _TRUTHS[cell.lower()]
+    if isinstance(cell, str) and cell.lower() in TRUTHS:
+        return float(TRUTHS[cell.lower()])
     try:
         return float(cell.real if isinstance(cell, complex) and not cell.imag else cell)
     except OverflowError:
@@ -54,14 +54,14 @@ def _days(cell: Any) -> float:
 
 def _coder(names: Sequence[Label]) -> CellReader:
     """Finds a cell among `names` by its spelling, or else by its value: 1, "1.0" and True match."""
-    by_text = {as_text(name): code for code, name in enumerate(names)}
+    spellings = Spellings(list(map(as_text, names)))
     by_value: dict[float, int] = {}
     for code, number in enumerate(map(_number, names)):
         if not math.isnan(number):
             by_value.setdefault(number, code)
 
     def code_of(cell: Any) -> float:
-        code = by_text.get(as_text(cell))
+        code = spellings.find(as_text(cell))
         return by_value.get(_number(cell), math.nan) if code is None else code
 
     return code_of
