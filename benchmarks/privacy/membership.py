@@ -4,7 +4,10 @@ It judges one person at a time, or also solves for the whole list at once. The s
 list to hold everyone who took part.
 """
 
+from unittest.mock import patch
+
 import numpy as np
+from msgspec.structs import replace
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.privacy.cohorts import load
@@ -49,26 +52,62 @@ def joint_aucs(cohort, effort, choose=decide):
     return [attack_auc(cohort, features) for features in zip(*runs, strict=True)]
 
 
-def _model_aucs(cohort, effort, floor, **settings):
-    runs, people = [], (cohort.X, cohort.y)
+def _evidence(forest, floor, X, y):
+    """The features of one person at a time, and last the solution for the whole list."""
+    view = ModelView(forest, floor)
+    return np.column_stack([model_features(view, X, y), view.solve_membership(X, y)])
+
+
+def _evidence_by_site(forest, floor, cohort):
+    """As `_evidence`, with each person judged by the trees of their own site."""
+    parts = []
+    for site in np.unique(cohort.site_of):
+        trees = forest.trees.take(np.flatnonzero(np.array(forest.trees.sites) == str(site)))
+        people = (each[cohort.site_of == site] for each in (cohort.X, cohort.y))
+        parts.append(_evidence(replace(forest, trees=trees), floor, *people))
+    return np.vstack(parts)[np.argsort(np.argsort(cohort.site_of, kind="stable"))]
+
+
+def _both_aucs(cohort, *evidence):
+    """For one person and for the whole list, from all this `evidence` of each run."""
+    one_person = np.dstack([np.array(runs)[..., :-1] for runs in evidence])
+    return attack_auc(cohort, one_person), attack_auc(cohort, np.dstack(evidence))
+
+
+def _other_aucs(cohort, effort, method, floor, **settings):
+    """The AUCS for another `method` or `floor`. In a merge, the record is each tree's site."""
+    forests = []
     for run in range(effort.n_runs):
         if floor > 1:
-            settings["policy"] = SitePolicy.guarded(secret=f"run {run}".encode(), folder=None)
-        model = federate(cohort.tables(cohort.members(run)), random_state=run, n_jobs=1, **settings)
-        view = ModelView(model.forest_, floor)
-        alone = model_features(view, *people)
-        runs.append((alone, np.column_stack([alone, view.solve_membership(*people)])))
-    one, whole = (attack_auc(cohort, features) for features in zip(*runs, strict=True))
-    return one, "", whole, ""
+            secret = f"run {run}".encode()
+            settings["policy"] = SitePolicy(leaf_floor=floor, secret=secret, folder=None)
+        tables = cohort.tables(cohort.members(run))
+        with patch("drf_flower.federation.coordinator.unmarked", lambda trees: trees):
+            forests.append(federate(tables, method, random_state=run, n_jobs=1, **settings).forest_)
+    alone = [_evidence(forest, floor, cohort.X, cohort.y) for forest in forests]
+    marked = "", ""
+    if method == "all":
+        by_site = [_evidence_by_site(forest, floor, cohort) for forest in forests]
+        marked = _both_aucs(cohort, alone, by_site)
+    # Without a floor, a merged model names each tree's site itself.
+    one, whole = marked if method == "all" and floor == 1 else _both_aucs(cohort, alone)
+    return one, marked[0], whole, marked[1]
 
 
 def measure(effort):
     """The rows of the table, at this `effort`."""
     for name in ("heart", "adult", "california_housing"):
         yield name, "`joint`", *joint_aucs(load(name, effort.n_rows), effort)
-    heart = load("heart", effort.n_rows)
-    merged = {"method": "all", "n_estimators": effort.n_trees}
-    yield "heart", "`all`", *_model_aucs(heart, effort, 5, **merged)
-    yield "heart", "`all`, open policy", *_model_aucs(heart, effort, 1, **merged)
-    private = {"method": "private", "epsilon": 1, "schema": Schema.infer(heart.X, heart.y)}
-    yield "heart", "`private`, ε = 1", *_model_aucs(heart, effort, 1, **private)
+    heart, size = load("heart", effort.n_rows), {"n_estimators": effort.n_trees}
+    for what, method, floor, settings in (
+        ("`joint`, floor of 25", "joint", 25, size),
+        ("`all`", "all", 5, size),
+        ("`all`, open policy", "all", 1, size),
+        (
+            "`private`, ε = 1",
+            "private",
+            1,
+            {"epsilon": 1, "schema": Schema.infer(heart.X, heart.y)},
+        ),
+    ):
+        yield "heart", what, *_other_aucs(heart, effort, method, floor, **settings)

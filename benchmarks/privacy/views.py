@@ -11,7 +11,6 @@ from drf_flower.forest.sparse import starts_of
 from drf_flower.methods.joint.sampling import USUAL_SHARE
 from drf_flower.methods.joint.splitter import decide
 
-_MOST_DENOMINATOR = 30
 _UNKNOWN = 1e9  # a variance
 
 
@@ -43,7 +42,7 @@ class ModelView:
         self.sizes, self.size_variances = np.full((2, len(codes)), [[1.35 * floor], [2.0]])
         if forest.has_shares:
             self.size_variances[:] = _UNKNOWN
-            for size in range(_MOST_DENOMINATOR, floor - 1, -1):
+            for size in range(6 * floor, floor - 1, -1):
                 counts = self.values * size
                 fits = (codes == 0) & (abs(counts - counts.round()) < 1e-4)
                 self.sizes[fits], self.size_variances[fits] = size, 1.0
