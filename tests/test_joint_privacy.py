@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -18,6 +19,12 @@ X = rng.normal(size=(400, 4))
 NUMBERS = Cohort(X, X[:, 0] + rng.normal(size=400), "regression")
 CLASSES = Cohort(X, (NUMBERS.y > 0).astype(int))
 EFFORT = Effort(n_runs=3, n_trees=20)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with threadpool_limits(1):  # on such small tables, threads only wait for each other
+        yield
 
 
 def test_the_record_lines_up_with_the_released_trees():
@@ -43,15 +50,16 @@ def test_the_record_says_little_more_of_one_person_than_the_model(cohort):
     assert with_record < model + 0.05
 
 
-def test_solving_for_targets_finds_none_exactly():
-    errors = targets.errors_of(NUMBERS, 0, EFFORT.n_trees)["Whole list: with record"]
-    assert np.median(errors) < 0.3
-    assert np.mean(errors < 1e-4) < 0.02
+def test_solving_for_targets_finds_only_their_rounded_levels():
+    *_, model, with_record = targets.errors_of(NUMBERS, 0, 100).values()
+    assert np.median(model) - 0.01 < np.median(with_record) < 0.1
+    assert np.mean(with_record < 1e-4) < 0.02
 
 
 def test_the_record_rebuilds_cells_little_better_than_the_model():
     *_, model, with_record = rebuilding.shares_right(CLASSES, EFFORT, column=1)
-    assert 0.3 < model > with_record - 0.05
+    assert model > 0.3  # chance is 0.25
+    assert with_record < model + 0.05
 
 
 def test_the_sites_release_no_model_to_a_coordinator_that_lies():

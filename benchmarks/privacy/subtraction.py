@@ -23,7 +23,7 @@ def exposure(cohort, share, run, n_trees):
     # A site with over half the rows takes part only if told to.
     sites = guarded_sites(tables, run, plain_sums=True)
     with patch.object(Frontier, "of_samples", wraps=Frontier.of_samples) as sampled:
-        view = RecordView(record(sites, cohort.task, n_trees))
+        view = RecordView(record(sites, cohort.task, n_trees), cohort.X)
     leaves, labels = [], []
     for (X, y), call in zip(tables, sampled.call_args_list, strict=True):
         reached = view.leaves_of(X)

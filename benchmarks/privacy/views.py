@@ -79,6 +79,8 @@ class ModelView:
 class RecordView(ModelView):
     """The nodes of the forest in `record`, with what the coordinator saw of each.
 
+    `X` is a list of people that shows which columns can have missing values.
+
     Attributes:
         sizes: Every node's rows, exactly.
         means: Every node's mean amount.
@@ -86,9 +88,9 @@ class RecordView(ModelView):
         lone_amounts: That row's amount.
     """
 
-    def __init__(self, record):
+    def __init__(self, record, X):
         super().__init__(record.forest)
-        in_outline, is_leaf = self._line_up(record), self.lefts < 0
+        in_outline, is_leaf = self._line_up(record, np.isnan(X).any(axis=0)), self.lefts < 0
         self.sizes, self.size_variances = record.sizes[in_outline], np.zeros(len(in_outline))
         self.means = record.amounts[in_outline] / self.sizes
         self.lone_nodes = np.argsort(in_outline)[record.lone_nodes]
@@ -100,10 +102,11 @@ class RecordView(ModelView):
         """What the targets `y` would add to a sum, but for noise. The leaves show the scale."""
         return self._scores.predict(y)
 
-    def _line_up(self, record):
+    def _line_up(self, record, may_miss):
         """The outline's node for each of the model's.
 
-        Which child is the left one is secret, but the subtrees' shapes and leaves tell.
+        Which child is the left one is secret, but the subtrees' shapes and leaves tell. So does
+        the side that missing values take, which is the larger one unless the column `may_miss`.
         """
         outline, means = record.outline, record.amounts / record.sizes
         insides = np.full(len(means), -1)
@@ -112,7 +115,9 @@ class RecordView(ModelView):
         ranked = np.sort(means[insides < 0]), np.sort(self.values[self.lefts < 0])
         seen, values = np.interp(means, *ranked).tolist(), self.values.tolist()
         insides, lefts = insides.tolist(), self.lefts.tolist()
-        shapes = {}
+        cuts, missing_left = np.divmod(self.forest.trees.nodes.clip(1) - 1, 2)
+        left_larger = np.where(may_miss[self.forest.trees.cut_features[cuts]], -1, missing_left)
+        left_larger, sizes, shapes = left_larger.tolist(), record.sizes.tolist(), {}
         seen_shapes, model_shapes = _shapes(insides, shapes), _shapes(lefts, shapes)
 
         def match(node, other):
@@ -120,10 +125,11 @@ class RecordView(ModelView):
                 return np.inf, []
             if lefts[node] < 0:
                 return (values[node] - seen[other]) ** 2, [(node, other)]
-            ways = []
-            for swap in (0, 1):
-                left = match(lefts[node], insides[other] + swap)
-                right = match(lefts[node] + 1, insides[other] + 1 - swap)
+            ways, inside = [(np.inf, [])], insides[other]
+            for as_left, as_right in ((inside, inside + 1), (inside + 1, inside)):
+                if left_larger[node] not in (-1, sizes[as_left] > sizes[as_right]):
+                    continue
+                left, right = match(lefts[node], as_left), match(lefts[node] + 1, as_right)
                 ways.append((left[0] + right[0], [(node, other), *left[1], *right[1]]))
             return min(ways)
 
@@ -146,4 +152,4 @@ def views_of(cohort, run, n_trees, choose=decide):
     """Both views of this `run` of `cohort`, with `n_trees` trees whose winners `choose` picks."""
     sites = guarded_sites(cohort.tables(cohort.members(run)), run)
     recorded = record(sites, cohort.task, n_trees, choose)
-    return ModelView(recorded.forest), RecordView(recorded)
+    return ModelView(recorded.forest), RecordView(recorded, cohort.X)
