@@ -1,7 +1,8 @@
-"""Accuracy and traffic of each method on 10 sites, beside scikit-learn on the pooled rows.
+"""Accuracy, traffic and speed of `joint` on 10 sites, beside scikit-learn on the pooled rows.
 
-Every forest has 100 trees: sites grow 20 for a policy, which keeps half, and 10 for `refit`.
-Regression is scored by R².
+Guarded sites are compared with scikit-learn's leaves of 5. Regression is scored by R². Every forest
+has 100 trees: sites grow 20 for a policy, which keeps half, and 10 for `refit`. Name data sets to
+run only those, and pass --quick for one partition and no other method.
 """
 
 import logging
@@ -13,12 +14,17 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 from sklearn.model_selection import RepeatedStratifiedKFold
 
 from benchmarks import datasets
-from benchmarks.timing import print_table
+from benchmarks.timing import fastest, print_table
 from drf_flower import SitePolicy, federate, partition
 from drf_flower.forest.estimators import as_estimator
 from drf_flower.local import make_sites, run_locally
 from drf_flower.methods.merge.coordinator import POLICIES
 from drf_flower.study import Study
+
+REGRESSION = ("california_housing", "diamonds")
+MORE = ("electricity", "har_pucrio", "magic", "optdigits", "pendigits", "shuttle", "spambase")
+SETS = (*datasets.REAL, *MORE, *REGRESSION)
+GUARDED = SitePolicy(secret=b"benchmark", folder=None)
 
 
 def partitions(X, y, regression):
@@ -32,71 +38,122 @@ def partitions(X, y, regression):
     }
 
 
-def compare(name, X, y, seed):
-    regression = name == "california_housing"
+def pooled_forest(name, **settings):
+    kind = ensemble.RandomForestRegressor if name in REGRESSION else ensemble.RandomForestClassifier
+    return kind(random_state=0, n_jobs=-1, **settings)
+
+
+def task_of(name):
+    return "regression" if name in REGRESSION else "classification"
+
+
+def other_methods(sites, validation, test, settings):
+    """The scores of the best policy and of `refit`."""
+    plan = Study.of(POLICIES, n_estimators=20, validation=validation, **settings)
+    merged = run_locally(make_sites(sites, None, -1), plan).forests.values()
+    refit = federate(sites, "refit", n_estimators=10, **settings)
+    return max(as_estimator(forest).score(*test) for forest in merged), refit.score(*test)
+
+
+def compare(name, X, y, seed, quick):
     train, test = np.split(np.random.default_rng(seed).permutation(len(y)), [len(y) * 3 // 4])
     ranking, train = np.split(train, [len(train) // 10])
-    kind = ensemble.RandomForestRegressor if regression else ensemble.RandomForestClassifier
-    codes = datasets.as_codes(X)
-    pooled = kind(random_state=0, n_jobs=-1).fit(codes[train], y[train]).score(codes[test], y[test])
-    settings = {"task": "regression" if regression else "classification", "random_state": 0}
-    for label, parts in partitions(X.iloc[train], y[train], regression).items():
+    codes, unseen = datasets.as_codes(X), (X.iloc[test], y[test])
+    pooled = [
+        pooled_forest(name, min_samples_leaf=leaf)
+        .fit(codes[train], y[train])
+        .score(codes[test], y[test])
+        for leaf in (1, 5)
+    ]
+    settings = {"task": task_of(name), "random_state": 0}
+    declared = {} if name in REGRESSION else {"classes": np.unique(y).tolist()}
+    for label, parts in partitions(X.iloc[train], y[train], name in REGRESSION).items():
+        if quick and label != "uniform":
+            continue
         sites = [(X.iloc[train[rows]], y[train[rows]]) for rows in parts]
+        large_enough = [site for site in sites if len(site[1]) >= GUARDED.leaf_floor]
+        models = (
+            federate(sites, **settings),
+            federate(large_enough, policy=GUARDED, **settings, **declared),
+        )
+        joint = [model.score(*unseen) for model in models]
         validation = X.iloc[ranking], y[ranking]
-        plan = Study.of(POLICIES, n_estimators=20, validation=validation, **settings)
-        merged = run_locally(make_sites(sites, None, -1), plan).forests.values()
-        best = max(as_estimator(forest).score(X.iloc[test], y[test]) for forest in merged)
-        refit = federate(sites, "refit", n_estimators=10, **settings)
-        joint = federate(sites, "joint", **settings)
-        scores = (model.score(X.iloc[test], y[test]) for model in (refit, joint))
-        cost = joint.federation_.rounds, max(joint.federation_.upload_bytes) / 1e6
-        yield name, label, pooled, best, *scores, *cost
+        others = (np.nan,) * 2 if quick else other_methods(sites, validation, unseen, settings)
+        rounds = max(model.federation_.rounds for model in models)
+        sent = max(max(model.federation_.upload_bytes) for model in models) / 1e6
+        yield name, label, pooled[0], *others, joint[0], pooled[1], joint[1], rounds, sent
 
 
-def averaged(name):
+def averaged(name, quick):
     """One split has too few test rows on a small set, so those get the mean of several."""
     X, y = datasets.real(name)
-    splits = [list(compare(name, X, y, seed)) for seed in range(min(10, -(-20_000 // len(y))))]
-    for rows in zip(*splits, strict=True):
+    seeds = range(min(10, -(-20_000 // len(y))))
+    for rows in zip(*(list(compare(name, X, y, seed, quick)) for seed in seeds), strict=True):
         figures = np.array([row[2:] for row in rows])
         yield (
             *rows[0][:2],
-            *figures[:, :4].mean(axis=0),
-            *figures[:, 4:].max(axis=0).round().astype(int),
+            *figures[:, :-2].mean(axis=0),
+            *np.ceil(figures[:, -2:].max(axis=0)).astype(int),
         )
+
+
+def speed(name):
+    """Seconds for open sites in one process and for scikit-learn, both on all cores."""
+    X, y = datasets.real(name)
+    sites, codes = [(X.iloc[at::10], y[at::10]) for at in range(10)], datasets.as_codes(X)
+    ours = fastest(lambda: federate(sites, task=task_of(name), random_state=0))[0]
+    theirs = fastest(lambda: pooled_forest(name).fit(codes, y))[0]
+    return name, len(y), ours, theirs, f"{theirs / ours:.1f}x"
+
+
+def wide_regression():
+    """The MB that a site sends for 10 trees on 2,000 rows × 2,000 columns."""
+    X, y = datasets.smooth_target(2000, 2000)
+    sites = [(X[at::10], y[at::10]) for at in range(10)]
+    model = federate(sites, task="regression", n_estimators=10, random_state=0)
+    return max(model.federation_.upload_bytes) / 1e6
 
 
 def hospitals():
     """AUC and Brier score over 5 × 5 folds, with the guarded floors."""
     X, y = datasets.real("heart")
     site, found = X.pop("site").to_numpy(), {"pooled scikit-learn": [], "joint": []}
-    policy = SitePolicy(allow=["joint"], secret=b"benchmark", folder=None)
     folds = RepeatedStratifiedKFold(n_repeats=5, random_state=0).split(X, site + y.astype(str))
     for seed, (train, test) in enumerate(folds):
         own = (train[site[train] == name] for name in np.unique(site))
         sites = [(X.iloc[rows], y[rows]) for rows in own]
         pooled = ensemble.RandomForestClassifier(random_state=seed).fit(X.iloc[train], y[train])
-        joint = federate(sites, "joint", policy=policy, random_state=seed)
+        joint = federate(sites, "joint", policy=GUARDED, random_state=seed)
         for scores, model in zip(found.values(), (pooled, joint), strict=True):
             risk = model.predict_proba(X.iloc[test])[:, 1]
             scores.append((roc_auc_score(y[test], risk), brier_score_loss(y[test], risk)))
     return [(name, *np.mean(scores, axis=0)) for name, scores in found.items()]
 
 
+def print_summary(rows, quick):
+    for task in ("classification", "regression"):
+        if figures := [row[2:8] for row in rows if task_of(row[0]) == task]:
+            pooled, best, refit, joint, pooled_5, guarded = np.array(figures).T * 100
+            for policy, gaps in (("open", joint - pooled), ("guarded", guarded - pooled_5)):
+                print(
+                    f"- {task}, {policy} - pooled: {gaps.mean():+.2f} points, "
+                    f"worst {gaps.min():+.2f}"
+                )
+            if not quick:
+                won_back = np.sum(refit - best) / np.sum(pooled - best)
+                print(f"- {task}: refit wins back {won_back:.0%} of the policies' loss")
+
+
 def main():
     logging.disable(logging.WARNING)
-    names = sys.argv[1:] or (*datasets.REAL, "california_housing")
-    rows = [row for name in names for row in averaged(name)]
-    heading = "Data", "Partition", "Pooled", "Best policy", "refit", "joint", "Rounds", "MB a site"
-    print_table(heading, rows)
-    pooled, best, refit, joint = np.array([row[2:6] for row in rows]).T * 100
-    print(
-        f"joint - pooled: {np.mean(joint - pooled):+.2f} points, worst {min(joint - pooled):+.2f}"
-    )
-    print(
-        f"refit wins back {np.sum(refit - best) / np.sum(pooled - best):.0%} of the policies' loss"
-    )
-    print(f"refit - best policy: worst {min(refit - best):+.2f} points\n")
+    quick, names = "--quick" in sys.argv, [name for name in sys.argv[1:] if name != "--quick"]
+    rows = [row for name in names or SETS for row in averaged(name, quick)]
+    scores = "Pooled", "Best policy", "refit", "joint", "Pooled, leaves of 5", "joint, guarded"
+    print_table(("Data", "Partition", *scores, "Rounds", "MB a site"), rows)
+    print_summary(rows, quick)
+    print(f"- 2,000 × 2,000 regression, 10 trees: {wide_regression():.0f} MB a site\n")
+    large = [name for name in names or SETS if len(datasets.real(name)[1]) > 5000]
+    print_table(("Data", "Rows", "federate, s", "scikit-learn, s", "Speed"), map(speed, large))
     print_table(("Four hospitals", "AUC", "Brier"), hospitals())
 
 

@@ -7,8 +7,10 @@ from tables import blobs, contents, curve, deal, leaf_rows, patients
 from test_federate import carry, train
 from wire import ask_in
 
-from drf_flower import RandomForestClassifier, SitePolicy
+from drf_flower import RandomForestClassifier, SitePolicy, Study, federate
 from drf_flower.federation.site import RunState
+from drf_flower.methods.joint import outline
+from drf_flower.strategies import ForestStrategy, message
 
 X, y = patients(900)
 
@@ -36,6 +38,7 @@ def test_it_matches_pooling_with_one_class_a_site(criterion):
     model = train(deal(*seen, by_class(seen[1])), "joint", n_estimators=50, criterion=criterion)
     pooled = RandomForestClassifier(50, criterion=criterion, random_state=0).fit(*seen)
     assert model.score(*unseen) > pooled.score(*unseen) - 0.015
+    pooled.set_params(max_features=5).fit(*seen)  # as many as joint's candidates cover
     assert np.allclose(model.feature_importances_, pooled.feature_importances_, atol=0.03)
     assert model.federation_.rounds <= 30
 
@@ -101,3 +104,88 @@ def test_a_fault_fails_the_run(fault, cause):
 
     with pytest.raises(ValueError, match=cause):
         carry(tamper, SitePolicy.guarded(allow=["joint"], secret=b"for tests"), "joint")
+
+
+def test_it_is_the_default_and_private_is_with_epsilon():
+    assert federate(deal(X, y, 3), n_estimators=2).federation_.method == "joint"
+    assert Study.of(epsilon=1.0).methods == ("private",)
+    assert ForestStrategy().study.methods == message.ForestStrategy().study.methods == ("joint",)
+
+
+def test_a_sample_does_not_depend_on_where_sites_end():
+    parts = np.split(np.arange(900), [7, 333])
+    assert contents(train(deal(X, y, parts), "joint")) == contents(train([(X, y)], "joint"))
+
+
+@pytest.mark.parametrize("start", [1e12, -1e15, 2.0**40 - 100])
+def test_close_values_cost_nothing(start):
+    values, labels = start + np.arange(200.0)[:, None], np.arange(200) // 7 % 2
+    values[0] = -999
+    model = train(deal(values, labels, 2), "joint", bootstrap=False)
+    assert model.score(values, labels) == 1
+
+
+@pytest.mark.parametrize("policy", [None, SitePolicy(secret=b"for tests", folder=None)])
+@pytest.mark.parametrize(("offset", "outlier"), [(0, 9999999), (0, -1e15), (1e12, 0)])
+def test_an_outlying_target_costs_nothing(policy, offset, outlier):
+    (values, targets), (new, truth) = curve(), curve(seed=1)
+    errors = []
+    for first in (targets[0] + offset, outlier):
+        given = np.append(first, targets[1:] + offset)
+        model = train(deal(values, given, 3), "joint", task="regression", policy=policy)
+        errors.append(np.median(abs(model.predict(new) - offset - truth)))
+    assert errors[1] < 1.2 * errors[0] < 0.4
+
+
+def test_one_hot_columns_get_more_levels():
+    rng = np.random.default_rng(0)
+    codes, effects = rng.integers(120, size=2400), rng.normal(size=120)
+    sites = deal(np.eye(120)[codes], effects[codes], 3)
+    model = train(sites, "joint", task="regression", n_estimators=2)
+    assert model.score(np.eye(120), effects) > 0.999 and not model.federation_.notes
+
+
+def test_a_note_tells_of_many_rows_that_the_levels_stopped(monkeypatch):
+    monkeypatch.setattr(outline, "USUAL_LEVELS", 2)
+    monkeypatch.setattr(outline, "MOST_LEVELS", 3)
+    assert "max_depth" in train(deal(*curve(), 2), "joint", task="regression").federation_.notes[0]
+
+
+def test_weights_count_as_repeated_rows():
+    values, labels = np.arange(60.0)[:, None] // 30, np.arange(60) % 3 == 0
+    weights = np.where(labels, 3, 0.5)
+
+    def fitted(*table, **settings):
+        sites = [tuple(part[first::2] for part in table) for first in range(2)]
+        return train(sites, "joint", bootstrap=False, **settings)
+
+    for model, share in (
+        (fitted(values, labels, weights), 0.75),
+        (fitted(values, labels, weights * 1e-9), 0.75),
+        (fitted(values, labels, class_weight={True: 6}), 0.75),
+        (fitted(values, labels, weights, class_weight="balanced"), 0.5),
+        (fitted(values, labels, weights * labels), 1),
+    ):
+        assert np.allclose(model.predict_proba(values)[:, 1], share, atol=1e-4)
+    regression = fitted(values, labels * 4.0, weights, task="regression")
+    assert np.allclose(regression.predict(values), 3)
+
+
+def test_sample_weights_are_refused_where_they_cannot_count():
+    sites = [(*table, np.ones(300)) for table in deal(X, y, 3)]
+    with pytest.raises(ValueError, match="sample weights, which all does not take"):
+        train(sites, "all")
+    with pytest.raises(ValueError, match="only open sites take them"):
+        train(sites, "joint", policy=SitePolicy(secret=b"for tests", folder=None))
+    with pytest.raises(ValueError, match="not negative"):
+        train([(X, y, -np.ones(900))], "joint")
+
+
+def test_a_merge_of_unlike_sites_names_joint():
+    def notes(parts, method="all", **settings):
+        return " ".join(train(deal(X, y, parts), method, **settings).federation_.notes)
+
+    assert not notes(3)
+    assert "differ much in classes" in notes(by_class(y)) and "joint" in notes(by_class(y))
+    assert "differ much in size" in notes(np.split(np.arange(900), [800]))
+    assert "keeps no tree of 2" in notes(3, "rf_s_dts_a_all", validation=(X, y), n_total_trees=1)

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import test_joint_kernels  # noqa: F401  (it adds its oracles)
 from hypothesis import given
 from hypothesis import strategies as st
+from oracles import WITH_ORACLE, oracle_for
 from scipy.special import ndtri
 from shapley_oracle import brute_force_shap
 from tables import blobs, contents
@@ -40,14 +42,8 @@ from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, _count_table_leaves
 from drf_flower.privacy.walk import Paths, add_along
 
-EXEMPT = ("federation.", "methods.joint.")
-WITH_ORACLE = set()
+EXEMPT = ("federation.",)
 seeds = st.integers(0, 10**6)
-
-
-def oracle_for(module, names):
-    WITH_ORACLE.update(f"{module}.{name}" for name in names.split())
-    return lambda test: test
 
 
 def test_every_kernel_has_an_oracle():

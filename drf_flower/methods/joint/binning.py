@@ -11,15 +11,29 @@ _MOST_DIGITS = 15  # a float holds no more
 
 
 @kernel
-def _group_cells(sizes: Array, may_start: Array, floor: int, starts: Array) -> int:
+def _group_cells(
+    sizes: Array, may_start: Array, should_start: Array, floor: int, starts: Array
+) -> int:
     """Fill `starts` so that the cells of each group hold `floor` rows. Returns their number."""
     n_groups, n_rows = 0, 0
     for cell in range(len(sizes)):
+        if should_start[cell] and may_start[cell] and n_rows < floor and n_groups > 1:
+            n_groups, n_rows = n_groups - 1, floor  # the group before takes what is left over
         if cell == 0 or (n_rows >= floor and may_start[cell]):
             starts[n_groups], n_rows = cell, 0
             n_groups += 1
         n_rows += sizes[cell]
     return n_groups - (n_groups > 1 and n_rows < floor)
+
+
+def _natural_breaks(lows: Array, highs: Array, counts: Array, floor: int) -> Array:
+    """A mask of the cells after a wide gap, or at an end of `floor` people of rare classes."""
+    breaks = np.append(False, lows[1:] / 2 - highs[:-1] / 2 > (highs[-1] / 2 - lows[0] / 2) / 20)
+    only_rare = counts[:, 0] == 0
+    runs = np.flatnonzero(np.diff(only_rare, prepend=~only_rare[0]))
+    is_long = only_rare[runs] & (np.add.reduceat(counts.sum(axis=1), runs) >= floor)
+    breaks[runs[is_long | np.append(False, is_long[:-1])]] = True
+    return breaks
 
 
 def roundest(below: Array, above: Array) -> Array:
@@ -68,7 +82,8 @@ def place_round_edges(
     # An edge just under a cell of one value would spell that value out.
     may_start = (lows < highs) | (np.nextafter(np.roll(highs, 1), np.inf) < lows)
     starts = np.empty(len(lows), np.int64)
-    starts = starts[: _group_cells(counts.sum(axis=1, dtype=np.int64), may_start, floor, starts)]
+    sizes, breaks = counts.sum(axis=1, dtype=np.int64), _natural_breaks(lows, highs, counts, floor)
+    starts = starts[: _group_cells(sizes, may_start, breaks, floor, starts)]
     lows, highs = lows[starts], highs[np.append(starts[1:], len(highs)) - 1]
     place_edges(lows, highs, np.add.reduceat(counts, starts), edges, max_bins)
     placed = edges < np.inf

@@ -33,7 +33,7 @@ from drf_flower.methods.joint.outline import (
     Outline,
     trees_at_once,
 )
-from drf_flower.methods.joint.sampling import USUAL_SHARE, sample_share
+from drf_flower.methods.joint.sampling import GUARDED_SHARE, sample_share
 from drf_flower.methods.joint.splitter import decide, root_totals
 from drf_flower.study import Study
 
@@ -116,9 +116,9 @@ def _note_exposure(run: Run, plan: Plan, site_rows: Mapping[str, int]) -> None:
             f"Site {largest} holds over half of the rows. By subtracting its own counts in joint, "
             "it can learn much of the other sites' rows."
         )
-    if sample_share(plan) > USUAL_SHARE:
+    if sample_share(plan) > GUARDED_SHARE:
         run.note(
-            f"A guarded site gives each tree of joint at most {USUAL_SHARE:.0%} of its people."
+            f"A guarded site gives each tree of joint at most {GUARDED_SHARE:.0%} of its people."
         )
 
 

@@ -85,14 +85,15 @@ def _link_lanes(slots: Array, scratch: _Scratch) -> int:
 
 @inlined
 def _add_by_row(table: Table, slots: Array, n_rows: int, scratch: _Scratch, out: Array) -> None:
-    codes, stride = table.codes.reshape(-1), table.codes.shape[1]
     for at in range(n_rows):
-        row, addend = signed(scratch.kept[at]), scratch.addends[at]
-        cells = out[scratch.entries[at] * len(slots) :]
+        row, addend = unsigned(scratch.kept[at]), scratch.addends[at]
+        first = unsigned(scratch.entries[at] * len(slots))
         for slot in range(len(slots)):
             candidate = slots[slot]
-            code = codes[unsigned((candidate >> LANE_SHIFT) * stride + row)]
-            cells[slot] += addend * ((code - (candidate >> 8)) & 255 <= candidate & 255)
+            code = table.codes[unsigned(candidate >> LANE_SHIFT), row]
+            # A shift, since a comparison becomes a branch that cannot be predicted.
+            is_counted = (256 + (candidate & 255) - ((code - (candidate >> 8)) & 255)) >> 8
+            out[first + unsigned(slot)] += addend * is_counted
 
 
 @inlined
@@ -126,7 +127,7 @@ def _add_by_lane(
                 missing = histogram[unsigned(n_bins * n_classes + entry)]
                 whole = histogram[unsigned((n_bins - 1) * n_classes + entry)] + missing
                 left = histogram[unsigned(last_left * n_classes + entry)] + (cut >> 1 & 1) * missing
-                out[unsigned(entry * len(slots) + slot)] = whole - left if cut & 1 else left
+                out[unsigned(entry * len(slots) + slot)] = left + (cut & 1) * (whole - 2 * left)
             slot = scratch.slot_before[slot]
 
 
@@ -218,7 +219,8 @@ class Frontier(msgspec.Struct, eq=False):
     def split(self, codes: Array, outline: Outline, cuts: Array) -> None:
         """Move the rows, with these `codes`, down the `outline`'s last splits: the `cuts`."""
         if len(self.spans) < 2 * len(outline.sizes):
-            self.spans = np.concatenate([self.spans, np.zeros(4 * len(outline.sizes), np.int32)])
+            before, self.spans = self.spans, np.zeros(8 * len(outline.sizes), np.int32)
+            self.spans[: len(before)] = before
         parents = outline.parents[len(outline.parents) - len(cuts) :]
         first_child, spare = len(outline.sizes) - 2 * len(cuts), np.empty(codes.shape[1], np.uint32)
         rows, spans = self.rows.view(np.uint32), self.spans.reshape(-1, 2)

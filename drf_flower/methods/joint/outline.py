@@ -37,7 +37,7 @@ MOST_REDRAWS = 2
 DEEP_SHARE, _LAST_SHARE = 0.5, 0.02
 MOST_SLOTS = 2**18
 _MOST_CUTS = 64  # of one feature; a quarter of its bins
-_SHORT_SUM_ROWS = 128  # scores lose low bits to fit 16-bit sums up to here, which leaves 9
+_SHORT_SUM_ROWS = 255  # scores lose low bits to fit 16-bit sums up to here, which leaves 8
 _ROWS_AT_ONCE = 2**25  # rows × trees, which take 1 to 2 GB once every row has a leaf of its own
 _CELL_TYPES = (np.uint8, np.uint16, np.uint32, np.uint64)
 
@@ -57,7 +57,6 @@ class Limits(NamedTuple):
     max_depth: int
     n_features: int  # that a node's candidates are spread over
     cuts_per_root: float  # a feature's cuts, over the square root of a node's rows per class
-    redraw_factor: int  # a node that is drawn again gets this many times the candidates
     slots_per_row: int  # small nodes have few ways to be split, and there are very many of them
 
     @classmethod
@@ -67,18 +66,28 @@ class Limits(NamedTuple):
         settings = plan.tree.with_floor(plan.leaf_floor, plan.total_rows)
         rules = settings.rules(plan.total_rows, n_columns)
         # A few random cuts find less in a feature than a full search, so more features make up.
-        n_features = min(2 * rules.max_features, n_columns)
+        n_features = rules.max_features + max(min(rules.max_features, 2), rules.max_features // 2)
+        # These were tuned on public tables, for the accuracy of pooling at the fewest bytes.
+        cuts_per_root, slots_per_row, min_split = 0.35, 2, rules.min_split
+        if not counts:
+            cuts_per_root, slots_per_row = 0.88, 1
+            # In a large table a few numbers say no more apart than as their mean, and parting them
+            # would take most of the nodes.
+            min_split = max(min_split, min(plan.total_rows // 1500, 8) * settings.bootstrap)
+        # A small table can afford a closer search.
+        cuts_per_root *= min(max(math.sqrt(12_000 / max(plan.total_rows, 1)), 1), 2.5)
+        if rules.min_leaf > 1:  # fewer cuts are allowed, so more must be tried
+            n_features, slots_per_row = 2 * rules.max_features, 2 * slots_per_row
+        n_features = min(n_features, n_columns)
         return cls(
-            rules.criterion,
-            rules.min_leaf,
-            # Two or three numbers say no more apart than as their mean, and would double the nodes.
-            rules.min_split if counts or not plan.tree.bootstrap else max(rules.min_split, 4),
-            1 + counts,
-            rules.max_depth,
-            n_features,
-            0.4 if counts else 0.7,
-            2,
-            max(8 if counts else 2, n_features // 16),
+            criterion=rules.criterion,
+            min_leaf=rules.min_leaf,
+            min_split=min_split,
+            min_classes=1 + counts,
+            max_depth=rules.max_depth,
+            n_features=n_features,
+            cuts_per_root=cuts_per_root,
+            slots_per_row=max(slots_per_row, n_features // 16),
         )
 
 
@@ -96,9 +105,7 @@ def _count_slots(
         size, n_classes = sizes[nodes[at]], class_start[nodes[at] + 1] - class_start[nodes[at]]
         wanted = limits.n_features * cuts_per_feature(limits, size, n_classes)
         wanted = min(wanted, limits.slots_per_row * size)
-        for _ in range(redraws[at]):
-            wanted *= limits.redraw_factor
-        n_slots[at] = 1 + min(wanted, MOST_SLOTS)
+        n_slots[at] = 1 + min(wanted << redraws[at], MOST_SLOTS)  # each redraw doubles them
 
 
 class Cells(NamedTuple):

@@ -17,8 +17,8 @@ from drf_flower.methods.joint.draws import Streams, derive_key
 from drf_flower.methods.joint.messages import Plan
 
 # Random cuts make trees differ by themselves, so a sample can be larger than a bootstrap's 0.632.
-# It is also the most that a guarded site lets a tree take.
-USUAL_SHARE = 0.8
+# A floor makes trees coarser, which more rows make up for. No guarded site gives more than that.
+USUAL_SHARE, GUARDED_SHARE = 0.7, 0.8
 _DRAWS = 2**32  # how many values a draw can have
 
 
@@ -26,7 +26,8 @@ def sample_share(plan: Plan) -> float:
     """The chance that a person joins a tree of `plan`."""
     size = plan.tree.max_samples
     if size is None:
-        return USUAL_SHARE if plan.tree.bootstrap else 1.0
+        usual = GUARDED_SHARE if plan.leaf_floor > 1 else USUAL_SHARE
+        return usual if plan.tree.bootstrap else 1.0
     # As many distinct rows as a bootstrap sample of this size would hold.
     return -math.expm1(-(size / max(plan.total_rows, 1) if isinstance(size, int) else size))
 
@@ -48,7 +49,7 @@ class People:
         self._person, self._share = rows.people, sample_share(plan)
         self._one_row_each = rows.people is not None and (bool(rows.secret) or plan.leaf_floor > 1)
         if rows.secret:
-            self._share, first_row = min(self._share, USUAL_SHARE), None
+            self._share, first_row = min(self._share, GUARDED_SHARE), None
         self._key = derive_key(rows.secret, "site", rows.seed, first_row is None and rows.name)
         self._first_row = first_row or 0
 

@@ -15,7 +15,9 @@ from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.trees import Trees
 from drf_flower.methods.merge.messages import Grow, SiteTrees
 from drf_flower.study import Study
+from drf_flower.table.columns import as_text
 
+_UNEVEN = 4  # the largest site's rows over the smallest's, from which equal votes cost accuracy
 _LOWEST_SCORE = -1e250  # a regression tree's score is minus its squared error
 
 
@@ -117,6 +119,30 @@ def _note_lost_classes(run: Run, method: str, trees: Trees) -> None:
         )
 
 
+def _note_unlike_sites(run: Run) -> None:
+    told = [run.descriptions[site] for site in run.nodes if not run.descriptions[site].public]
+    sizes, differences = [site.rows for site in told], []
+    # In a merge, a class that half of the sites lack cannot win the vote.
+    holders = Counter(as_text(label) for site in told for label in site.classes)
+    if any(2 * n_sites <= len(told) for n_sites in holders.values()):
+        differences.append("classes")
+    if told and max(sizes) >= _UNEVEN * min(sizes):
+        differences.append("size")
+    if differences:
+        run.note(
+            f"The sites differ much in {' and '.join(differences)}, and a merge of their trees "
+            "loses accuracy by that. joint learns from all sites' rows together."
+        )
+
+
+def _note_dropped_sites(run: Run, method: str, trees: Trees) -> None:
+    if dropped := [site for site in run.nodes if site not in set(trees.sites)]:
+        run.note(
+            f"{method} keeps no tree of {len(dropped)} of the sites, such as {dropped[0]}, so "
+            "their rows do not shape the model. joint learns from all sites' rows together."
+        )
+
+
 def request_for(study: Study) -> Grow:
     """What the merges of `study` ask of the sites."""
     sites_score = study.validation is None and any(name in POLICIES for name in study.methods)
@@ -154,6 +180,9 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
     for name in study.methods:
         if name in kept and not study.privacy:
             _note_lost_classes(run, name, kept[name])
+            _note_dropped_sites(run, name, kept[name])
+    if "joint" not in study.methods:
+        _note_unlike_sites(run)
     return {
         name: replace(
             merged, trees=trees, federation=Federation(name, epsilon=epsilon, delta=delta)
