@@ -13,7 +13,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from benchmarks.privacy.cohorts import load
 from benchmarks.privacy.views import RecordView, views_of
 from drf_flower.federation.policy import GUARDED_FLOOR
-from drf_flower.methods.joint.sampling import USUAL_SHARE
+from drf_flower.methods.joint.sampling import GUARDED_SHARE
 
 HEADER = "Attacker", "Median error, in standard deviations", "Within 0.1", "Exact"
 _REWEIGHTINGS = 30
@@ -34,7 +34,7 @@ def solve_targets(view, X):
     if isinstance(view, RecordView):
         prior = 1.0 * (view.sizes[leaves] == n_people)
     else:
-        prior = np.where(n_people == GUARDED_FLOOR, 1, USUAL_SHARE**n_people)
+        prior = np.where(n_people == GUARDED_FLOOR, 1, GUARDED_SHARE**n_people)
     prior = prior.clip(1e-6, 0.999)  # that a leaf's equation is exact
     exact = 1.0 * (prior > 0.99)
     for tolerance in np.geomspace(0.08, 0.002, _REWEIGHTINGS):

@@ -8,7 +8,7 @@ from sklearn.isotonic import IsotonicRegression
 
 from benchmarks.privacy.recording import guarded_sites, record
 from drf_flower.forest.sparse import starts_of
-from drf_flower.methods.joint.sampling import USUAL_SHARE
+from drf_flower.methods.joint.sampling import GUARDED_SHARE
 from drf_flower.methods.joint.splitter import decide
 
 _UNKNOWN = 1e9  # a variance
@@ -67,8 +67,8 @@ class ModelView:
         reach = self.incidence(X)
         residuals = reach.copy()
         residuals.data = y[reach.indices] - np.repeat(self.values, np.diff(reach.indptr))
-        equations = USUAL_SHARE * sparse.vstack([residuals, reach]).tocsr()
-        variances = (equations * equations).sum(axis=1) * prior * (1 / USUAL_SHARE - 1)
+        equations = GUARDED_SHARE * sparse.vstack([residuals, reach]).tocsr()
+        variances = (equations * equations).sum(axis=1) * prior * (1 / GUARDED_SHARE - 1)
         variances += np.append(np.full(len(self.values), y.var() / 100), self.size_variances + 0.01)
         weighted = equations.T.multiply(1 / variances).tocsr()
         gaps = np.append(np.zeros(len(self.values)), self.sizes) - prior * equations.sum(axis=1)
