@@ -16,7 +16,7 @@ from drf_flower.methods.joint import coordinator, messages, site
 METHOD = Method(
     name="joint",
     summary="trees grown together from all sites' sums",
-    sends="Counts of its people on one side of secret cuts, masked so that only their total over "
+    sends="Counts of your people on one side of secret cuts, masked so that only their total over "
     "all sites can be read, and counts that are encrypted for the other sites.",
     discloses="The coordinator gets totals over all sites, some of them of one person, for cuts "
     "that it neither chooses nor sees. With the model, that tells a little more than the model "
