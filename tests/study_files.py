@@ -15,7 +15,7 @@ def clinic(seed=0, n_rows=200):
             "chol": rng.normal(240, 45, n_rows).round(),
             "sex": rng.integers(0, 2, n_rows),
             "ward": rng.choice(["east", "west", "north"], n_rows),
-            "seen": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 90, n_rows), "D"),
+            "seen": np.datetime64("2024-01-01", "us") + rng.integers(0, 90, n_rows).astype("m8[D]"),
         }
     )
     return table.assign(ill=np.where(table.chol + 40 * table.sex > 260, "yes", "no"))

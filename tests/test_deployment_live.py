@@ -30,7 +30,7 @@ FINISHED = "The study is finished"
 @pytest.fixture
 def live(tmp_path):
     write_site_files(tmp_path, "abc")
-    draft_study(tmp_path, "abc", "--method", "refit", "--trees", 40)
+    draft_study(tmp_path, "abc", "--method", "refit", "--trees", 120)  # a reply of over 10 kB
     with parties(tmp_path) as running:
         yield running
 
@@ -73,7 +73,7 @@ def test_the_four_hospitals_follow_the_manual(tmp_path, real_data):
         return json.loads((tmp_path / folder / "results.json").read_text())
 
     assert tuple(results("results")["sites"]) == HOSPITALS
-    assert "accuracy" in results("results")["methods"]["joint"]  # noised, unlike the sites' own
+    assert results("results")["methods"]["joint"]["accuracy"] > 0.7
     exact = [results(f"{name}-results")["methods"]["joint"]["accuracy"] for name in HOSPITALS]
     assert sum(exact) / len(exact) > 0.7  # the larger class is 0.55
     assert results("va-results")["methods"]["joint"]["test_rows"] <= 200
@@ -176,7 +176,7 @@ def test_a_fast_clock_and_a_proxys_password_are_named(tmp_path):
         b = live.site("b", HTTPS_PROXY=f"http://{proxy.address}", PYTHONIOENCODING="ascii")
         live.expect_exit("b", b, 1)
         assert "wants a user name and password" in live.log("b") and len(proxy.requests) == 1
-        assert "\\u03b5 = 1" in live.log("b")
+        assert "ε = 1" in live.log("b")
         live.wait_for("clock is more than 5 seconds fast", "a")
         coordinator.send_signal(signal.SIGINT)
         live.expect_exit("coordinator", coordinator, 130)

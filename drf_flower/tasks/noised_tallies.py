@@ -17,8 +17,8 @@ from drf_flower.tasks.regression import ErrorTally
 from drf_flower.tasks.tally import Tally
 
 _UNIT = 1024  # the steps into which a person's part of a sum is divided, since noise is whole
-_MOST_RANKED_CLASSES = 32  # with more, or with fewer people in each, noise drowns the AUC
-_FEWEST_RANKED_PEOPLE = 25
+# With more classes, or with fewer people in all or in each class, noise drowns the AUC.
+_MOST_RANKED_CLASSES, _FEWEST_RANKED_PEOPLE, _FEWEST_RANKED_PER_CLASS = 32, 200, 25
 _FINE_BINS_FROM = 1000  # people
 _OCTAVES = 2.0 ** np.arange(-7, 3)  # sizes of errors, in units of the spread of the model's leaves
 
@@ -86,8 +86,8 @@ def _rankings(
 ) -> tuple[list[Ranking], list[tuple[int, float, int]]]:
     """ClassTally's `rankings` and `calibration`."""
     rows, width = public.people, len(class_rows)
-    too_few = rows < _FEWEST_RANKED_PEOPLE * len(public.classes)
-    if width < 2 or (width > 2 and (too_few or width > _MOST_RANKED_CLASSES)):
+    fewest = max(_FEWEST_RANKED_PEOPLE, _FEWEST_RANKED_PER_CLASS * len(public.classes))
+    if rows < fewest or not 2 <= width <= _MOST_RANKED_CLASSES:
         return [], []
     log_odds = np.linspace(-3, 3, 7) if rows < _FINE_BINS_FROM else np.linspace(-5, 5, 17)
     half_bin = (log_odds[1] - log_odds[0]) / 2

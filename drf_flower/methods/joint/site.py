@@ -99,8 +99,8 @@ def answer_survey(rows: JointRows, request: Survey) -> list[Array]:
     if 2 * people.count > common.census.n_people and not rows.may_dominate:
         raise Refused(
             "it holds over half of all people, so it and the other sites would learn much of each "
-            "other's rows. To accept that, set few_or_uneven_sites in the study, or without a "
-            "study plain_sums in its policy"
+            "other's rows. To accept that, set accept_few_or_uneven_sites in the study, or "
+            "without a study plain_sums in its policy"
         )
     progress.common = common
     return common.census.count_survey(rows, people)
