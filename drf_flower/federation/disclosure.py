@@ -87,8 +87,10 @@ def _who_learns(study: Study, method: Method) -> Iterator[str]:
     yield (
         f"Whoever gets the model sees no identifier, and each leaf rests on {study.leaf_floor} or "
         "more people. But someone who already knows a person's values can often tell that the "
-        "person took part, and whether they have a rare outcome. There is no formal guarantee: "
-        "if the model will be published, or you do not trust every site, ask for `private`."
+        "person took part, and whether they have a rare outcome. With a list of everyone's values, "
+        "they can tell nearly all who took part, and roughly each outcome. There is no formal "
+        "guarantee: if the model will be published, or you do not trust every site, ask for "
+        "`private`."
     )
 
 
