@@ -12,6 +12,7 @@ from drf_flower.deployment.consent import check_fingerprint, obtain_approval
 from drf_flower.deployment.networked_study import load_networked_study, results_of
 from drf_flower.deployment.notices import RUN_IS_OVER, refusal_in
 from drf_flower.deployment.terminal import Progress, say
+from drf_flower.deployment.warm_up import warm_up
 from drf_flower.federation.approval import APPROVE_AGAIN, Approval, Approvals
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.run import log
@@ -69,7 +70,9 @@ def take_part(
         )
         say(f"Every reply is logged in {approvals.policy.file('replies.jsonl')}")
         participant = _Participant(site, approval, out)
+        say("Getting ready. The first time after installing, this can take a minute.")
         importlib.import_module("drf_flower.report.page")  # slow, so not while the others wait
+        warm_up(study)
         address, certificate = consortium.address, consortium.certificate
         try:
             with SuperNode(address, certificate, read_key(key), participant.tell) as node:
