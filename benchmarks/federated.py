@@ -149,7 +149,9 @@ def main():
     quick, names = "--quick" in sys.argv, [name for name in sys.argv[1:] if name != "--quick"]
     rows = [row for name in names or SETS for row in averaged(name, quick)]
     scores = "Pooled", "Best policy", "refit", "joint", "Pooled, leaves of 5", "joint, guarded"
-    print_table(("Data", "Partition", *scores, "Rounds", "MB a site"), rows)
+    table = [("Data", "Partition", *scores, "Rounds", "MB a site"), *rows]
+    heading, *shown = [row[:3] + row[5:] for row in table] if quick else table
+    print_table(heading, shown)
     print_summary(rows, quick)
     print(f"- 2,000 × 2,000 regression, 10 trees: {wide_regression():.0f} MB a site\n")
     large = [name for name in names or SETS if len(datasets.real(name)[1]) > 5000]

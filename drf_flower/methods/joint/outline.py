@@ -70,12 +70,13 @@ class Limits(NamedTuple):
         # These were tuned on public tables, for the accuracy of pooling at the fewest bytes.
         cuts_per_root, slots_per_row, min_split = 0.35, 2, rules.min_split
         if not counts:
-            cuts_per_root, slots_per_row = 0.88, 1
+            cuts_per_root, slots_per_row = 1.0 if rules.min_leaf == 1 else 0.88, 1
             # In a large table a few numbers say no more apart than as their mean, and parting them
             # would take most of the nodes.
             min_split = max(min_split, min(plan.total_rows // 1500, 8) * settings.bootstrap)
         # A small table can afford a closer search.
-        cuts_per_root *= min(max(math.sqrt(12_000 / max(plan.total_rows, 1)), 1), 2.5)
+        bulk = max(plan.total_rows, 1) * max(n_features / 100, 1)
+        cuts_per_root *= min(max(math.sqrt(12_000 / bulk), 1), 2.5)
         if rules.min_leaf > 1:  # fewer cuts are allowed, so more must be tried
             n_features, slots_per_row = 2 * rules.max_features, 2 * slots_per_row
         n_features = min(n_features, n_columns)
