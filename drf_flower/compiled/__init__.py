@@ -59,7 +59,9 @@ def kernel(function: Function) -> Function:
             dispatcher.enable_caching()
         except RuntimeError:  # neither the package's folder nor the user's cache is writable
             return None
-        return Path(dispatcher.stats.cache_path, f"{function.__name__}_{user}.lock")
+        # Without fcntl a lock is a file's mere presence, so it must not meet the other kind's files.
+        name = f"{function.__name__}_{user}_{FileLock.__name__}.lock"
+        return Path(dispatcher.stats.cache_path, name)
 
     def in_turn(signature: Any) -> Any:
         # Of many sites that start together, one compiles and the others load its result. numba's
