@@ -59,7 +59,7 @@ def kernel(function: Function) -> Function:
             dispatcher.enable_caching()
         except RuntimeError:  # neither the package's folder nor the user's cache is writable
             return None
-        # Without fcntl a lock is a file's mere presence, so it must not meet the other kind's files.
+        # Without fcntl a lock is a file's mere presence, so each kind has its own files.
         name = f"{function.__name__}_{user}_{FileLock.__name__}.lock"
         return Path(dispatcher.stats.cache_path, name)
 
