@@ -101,6 +101,7 @@ def speed(name):
     """Seconds for open sites in one process and for scikit-learn, both on all cores."""
     X, y = datasets.real(name)
     sites, codes = [(X.iloc[at::10], y[at::10]) for at in range(10)], datasets.as_codes(X)
+    federate(sites, task=task_of(name), n_estimators=1)  # so that no compiling is timed
     ours = fastest(lambda: federate(sites, task=task_of(name), random_state=0))[0]
     theirs = fastest(lambda: pooled_forest(name).fit(codes, y))[0]
     return name, len(y), ours, theirs, f"{theirs / ours:.1f}x"

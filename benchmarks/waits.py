@@ -90,24 +90,16 @@ def federations():
     yield beside(
         "rank and merge 1,000 trees on 10,000 rows", rank_and_merge, "one prediction", predict
     )
-    for name in ("letter", *(n for n in datasets.REAL if n != "letter"), "california_housing"):
-        X, y, *_ = datasets.split(*datasets.real(name))
-        regression, sites = name == "california_housing", sites_of(X, y, 10)
-        kind = (
-            sklearn.ensemble.RandomForestRegressor
-            if regression
-            else sklearn.ensemble.RandomForestClassifier
-        )
-        pooled = partial(kind(n_jobs=-1).fit, datasets.as_codes(X), y)
-        if name == "letter":
-            policy = partial(federate, sites, "rf_s_dts_wa", n_estimators=30, validation=validation)
-            yield beside(
-                "`rf_s_dts_wa`, letter, 10 sites × 30 trees", policy, "scikit-learn, pooled", pooled
-            )
-        joint = partial(
-            federate, sites, "joint", task="regression" if regression else "classification"
-        )
-        yield beside(f"`joint`, {name}, 10 sites", joint, "scikit-learn, pooled", pooled)
+    X, y, *_ = datasets.split(X, y)
+    pooled = partial(
+        sklearn.ensemble.RandomForestClassifier(n_jobs=-1).fit, datasets.as_codes(X), y
+    )
+    policy = partial(
+        federate, sites_of(X, y, 10), "rf_s_dts_wa", n_estimators=30, validation=validation
+    )
+    yield beside(
+        "`rf_s_dts_wa`, letter, 10 sites × 30 trees", policy, "scikit-learn, pooled", pooled
+    )
 
 
 def start_up(folder):
