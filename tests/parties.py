@@ -46,9 +46,9 @@ main()
 HANGS_AT_STEP = """
 from drf_flower.federation.site import Site
 reply = Site.reply
-def hanging(site, packet):
-    answer = reply(site, packet)
-    if site.state.round == {0} or (site.state.finished and {0} == -1):
+def hanging(site, *request):
+    answer = reply(site, *request)
+    if site.approval and (site.state.round == {0} or (site.state.finished and {0} == -1)):
         print("HANGING", flush=True)
         time.sleep(3600)
     return answer
