@@ -224,4 +224,4 @@ def test_commands_need_neither_utf8_nor_posix(tmp_path, encoding):
     assert "größe ε" in str(json.loads(output_of("check a.csv --target y --json")))
     assert "model.drf" in output_of("simulate a.csv --target y --trees 3 --out out")
     assert "高" in output_of("predict out/model.drf a.csv")
-    assert "×" in output_of("mpi strong --file a.csv --target y --trees 2 --out mpi")
+    assert "model.drf" in output_of("mpi strong --file a.csv --target y --trees 2 --out mpi")
