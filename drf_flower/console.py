@@ -9,3 +9,8 @@ def print_in_utf8() -> None:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def printable(text: str) -> str:
+    """`text` with a space for each character that a terminal or an SVG file would act on."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

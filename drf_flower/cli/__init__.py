@@ -10,6 +10,7 @@ from drf_flower.cli.commands import check, export, predict, schema, simulate
 from drf_flower.cli.deployment_commands import coordinate, site
 from drf_flower.cli.study_commands import fingerprint, key, study
 from drf_flower.command_line import new_app
+from drf_flower.console import printable
 
 
 def build_app() -> typer.Typer:
@@ -37,6 +38,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         build_app()(arguments, prog_name="drf-flower")
     except (ValueError, OSError) as error:
         lines = error.lines if isinstance(error, Faults) else [str(error)]
-        shown = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
+        shown = map(printable, lines)
         print("Error:", "\n".join(shown), file=sys.stderr)
         sys.exit(1)

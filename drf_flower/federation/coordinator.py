@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from drf_flower.console import printable
 from drf_flower.federation.method import Registry, methods_of, unused_settings
 from drf_flower.federation.protocol import Delivered, Evaluation, Finish
 from drf_flower.federation.release import unmarked
@@ -125,8 +126,7 @@ class Coordinator:
         failed = yield from run.exchange(request, Evaluation[tally_type] | Delivered, accept)
         for site in run.nodes:
             if reason := failed.get(site) or reasons.get(site):
-                plain = "".join(letter if letter.isprintable() else " " for letter in reason)
-                run.note(f"Site {site} gave no evaluation: {plain}.")
+                run.note(f"Site {site} gave no evaluation: {printable(reason)}.")
         if any(each.federated.noise_variance for each in evaluations.values()):
             log.warning("%s", NOISED_NOTE)
         self.evaluations = {site: evaluations[site] for site in run.nodes if site in evaluations}

@@ -8,6 +8,7 @@ import datetime
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from drf_flower.console import printable
 from drf_flower.federation.approval import Approvals
 from drf_flower.federation.method import Method, Registry
 from drf_flower.forest.hold_out import HELD_OUT_SHARE
@@ -19,7 +20,7 @@ _WIDTH = 96
 
 def _paragraph(text: str, bullet: bool = False) -> str:
     """Wrapped, and without any character that a terminal would act on: a study is others' text."""
-    plain = "".join(letter if letter.isprintable() else " " for letter in text)
+    plain = printable(text)
     first, rest = ("  - ", "    ") if bullet else ("", "")
     return textwrap.fill(
         plain, _WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False

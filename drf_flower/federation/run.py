@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from drf_flower.checks import refuse_past
 from drf_flower.compiled import Array
+from drf_flower.console import printable
 from drf_flower.federation.agreement import agree
 from drf_flower.federation.fixed_point import Layout, bytes_of
 from drf_flower.federation.identity import is_signed
@@ -46,10 +47,6 @@ Replies = Iterable[tuple[Hashable, Packet | str]]
 Conversation = Generator[Packet, Replies, Result]
 
 log = logging.getLogger("drf_flower")
-
-
-class CutShort(ValueError):
-    """A sum cannot be had, because a site failed. The set of summed sites never changes."""
 
 
 class Interrupted(ValueError):
@@ -144,7 +141,6 @@ class Run:
         )
         self._peers: dict[str, SumKey] | None = None
         self._relayed: dict[str, Any] = {}  # the fields of the next Ask that hold a sealed sum
-        self._broken: CutShort | None = None
 
     @property
     def total_rows(self) -> int:
@@ -169,7 +165,7 @@ class Run:
 
     def _leave_out(self, reasons: dict[str, str]) -> None:
         for site in sorted_categories(reasons):
-            reason = "".join(letter if letter.isprintable() else " " for letter in reasons[site])
+            reason = printable(reasons[site])
             if not self.study.consortium:
                 log.warning("Site %s is left out: %s", site, reason[:MAX_REASON])
             self.left_out[site] = reason[:MAX_REASON]
@@ -334,7 +330,7 @@ class Run:
     def total(self, request: Summed, layout: Layout) -> Conversation[list[Array]]:
         """The sum of the vectors, of this `layout`, with which the sites answer `request`.
 
-        Vectors add up modulo their width. Raises CutShort if any site fails.
+        Vectors add up modulo their width. Raises ValueError if any site fails.
         """
         totals: list[Array] = [np.zeros(size, dtype) for dtype, size in layout]
         yield from self._from_all(request, Sums, lambda _, reply: _add_to(totals, reply))
@@ -380,14 +376,11 @@ class Run:
     def _from_all(
         self, request: Summed, reply_type: type, accept: Callable[[str, Any], None]
     ) -> Conversation[None]:
-        if self._broken:
-            raise self._broken
         if failed := (yield from self.exchange(request, reply_type, accept, self._sum_keys())):
             self.fail(failed, "A sum over all sites failed.")
 
     def fail(self, failed: dict[str, str], what: str) -> NoReturn:
-        """Raise CutShort, which says `what` happened and why each of the `failed` sites did."""
+        """Raise a ValueError that says `what` happened and why each of the `failed` sites did."""
         self._leave_out(failed)
         reasons = " ".join(f"Site {site}: {self.left_out[site]}." for site in failed)
-        self._broken = CutShort(f"{what} {reasons}")
-        raise self._broken
+        raise ValueError(f"{what} {reasons}")

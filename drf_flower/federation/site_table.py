@@ -15,7 +15,13 @@ from drf_flower.federation.screening import Finding, person_column, screen
 from drf_flower.limits import MAX_ROWS
 from drf_flower.schema import Schema
 from drf_flower.table.columns import Features, Label
-from drf_flower.table.encoding import as_table, describe_features, encode, match_names, names_of
+from drf_flower.table.encoding import (
+    as_table,
+    describe_features,
+    encode,
+    match_names,
+    split_off_group,
+)
 from drf_flower.table.labels import WrongTask
 from drf_flower.table.reading import fold
 from drf_flower.tasks.task import Task
@@ -28,13 +34,11 @@ def split_off_people(table: Any, group: str | None) -> tuple[Any, Array | None]:
     """The `table` without its column `group`, and the number of each row's person in it."""
     if group is None:
         return table, None
-    (at,) = match_names([group], names_of(table) or [])
-    if at is None:
-        raise ValueError(f"there is no column {group!r} to tell people by")
-    people = table.iloc[:, at].factorize()[0]
+    table, names = split_off_group(table, group)
+    people = names.factorize()[0]
     if (people < 0).any():
         raise ValueError(f"column {group!r} names no person in {(people < 0).sum():,} rows")
-    return table.drop(columns=table.columns[at]), people
+    return table, people
 
 
 def _rounded_up(n_rows: int) -> int:

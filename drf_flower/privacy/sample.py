@@ -18,7 +18,12 @@ from drf_flower.privacy.releases import Misfit, PublicRows, secret_parts
 from drf_flower.privacy.sketch import bounds_of, check_schema
 from drf_flower.schema import Schema
 from drf_flower.table.columns import Column, Label, as_text
-from drf_flower.table.encoding import as_table, in_schema_order, match_names, names_of
+from drf_flower.table.encoding import (
+    as_table,
+    in_schema_order,
+    match_names,
+    split_off_group,
+)
 from drf_flower.table.labels import positions
 from drf_flower.table.spelling import TRUTHS, Spellings
 
@@ -147,10 +152,7 @@ class PublicTable:
         if y is None or len(y) != len(table):
             raise ValueError("X and y must have as many rows")
         if group is not None:
-            (at,) = match_names([group], names_of(table) or [])
-            if at is None:
-                raise ValueError(f"there is no column {group!r} to tell people by")
-            self._people, table = table.iloc[:, at], table.drop(columns=table.columns[at])
+            table, self._people = split_off_group(table, group)
         try:
             check_schema(schema)
             self._table = in_schema_order(schema, table, "the public schema")

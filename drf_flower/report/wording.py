@@ -6,6 +6,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from drf_flower.console import printable
+
 METRIC_NAMES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
@@ -34,7 +36,7 @@ def cell(value: Any) -> str:
         if isinstance(value, Integral) or 100 <= abs(number) < 1e12:
             return f"{number:,.0f}"
         return f"{number:.3f}" if 0.001 <= abs(number) < 100 or not number else f"{number:.2g}"
-    return "".join(letter if letter.isprintable() else " " for letter in str(value))
+    return printable(str(value))
 
 
 def size(n_bytes: int | None) -> str:

@@ -100,6 +100,14 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]
     return [exact[name] if name in exact else loose.get(fold(name)) for name in wanted]
 
 
+def split_off_group(table: Any, group: str) -> tuple[Any, Any]:
+    """`table` without the column `group`, which names people, and that column. No cell is read."""
+    (at,) = match_names([group], names_of(table) or [])
+    if at is None:
+        raise ValueError(f"there is no column {group!r} to tell people by")
+    return table.drop(columns=table.columns[at]), table.iloc[:, at]
+
+
 def in_schema_order(schema: Features, table: Any, owner: str) -> Any:
     """The columns of `table` that `schema` has, in its order: by name if both have names.
 
