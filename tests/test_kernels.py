@@ -41,6 +41,7 @@ from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, _count_table_leaves
 from drf_flower.privacy.walk import Paths, add_along
+from drf_flower.tasks.regression import Regression
 
 EXEMPT = ("federation.",)
 seeds = st.integers(0, 10**6)
@@ -308,6 +309,35 @@ def test_the_output_is_the_mean_of_the_leaves_reached(kind):
     expected = by_node[[[naive_leaf(trees, tree, row) for row in X] for tree in range(3)]].mean(0)
     outputs = forest.outputs(np.tile(X, (15, 1)))  # more rows than one tile holds
     assert np.allclose(outputs.reshape(15, 150, width), expected, atol=1e-6)
+
+
+@oracle_for("forest.cell_leaves", "_fill_leaves")
+def test_leaves_of_cells_hold_the_mean_score_and_the_shares():
+    class Rounded(Regression, frozen=True):
+        n_cells, width = 4, 5
+
+        def cells(self, targets):
+            return targets.astype(np.int32)
+
+        def cell_scores(self, sizes):
+            return np.array([3.0, -1.0, 0.5, 2.0])
+
+    rng = np.random.default_rng(0)
+    X, cells, weights = rng.random((90, 3)), rng.integers(4, size=90), rng.integers(3, size=90)
+    X[rng.random(X.shape) < 0.2] = np.nan
+    schema = Schema.infer(X, cells, "regression")
+    vars(schema).update(task=Rounded(), width=5)
+    bins = find_bins(schema, X)
+    table = BinnedRows(schema, bins, bin_rows(bins, X), cells.astype(float), weights)
+    settings = TreeSettings.of(Regression, bootstrap=False, min_samples_leaf=3, max_features=1)
+    trees = grow_trees(table, settings, range(3), 0)
+    expected = np.zeros((len(trees.nodes), 4))
+    for tree in range(3):
+        for row, cell, weight in zip(X, cells, weights, strict=True):
+            expected[naive_leaf(trees, tree, row), cell] += weight
+    shares = expected[trees.nodes == 0] / expected[trees.nodes == 0].sum(axis=1, keepdims=True)
+    means = shares @ Rounded().cell_scores(None)
+    assert np.allclose(trees.leaves.dense(5), np.column_stack([means, shares]), atol=1e-6)
 
 
 @oracle_for("forest.leaf_sums", "_add_to_leaves")

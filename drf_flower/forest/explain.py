@@ -16,6 +16,7 @@ SCALES = {
     "wv": "weighted vote",
     "softmax": "centred log probability",
     "mean": "prediction",
+    "curve": "risk",
 }
 
 _TILE_ROWS = 2048  # more rows share more work, until their sums no longer fit in the cache

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 
 from drf_flower.checks import refuse_past, within
 from drf_flower.compiled import Array
 from drf_flower.forest.binning import Bins
+from drf_flower.forest.cell_leaves import CellLeaves
 from drf_flower.forest.grower import FinishedTree, TrainingSet, grow_tree, new_workspace
 from drf_flower.forest.sampling import draw_sample, plan_sampling
 from drf_flower.forest.sparse import SparseRows
@@ -85,11 +87,16 @@ def grow_trees(
     schema, n_rows = table.schema, len(table.targets)
     growth.check(type(schema.task))
     refuse_past(MAX_TREES_TIMES_CLASSES, len(indices) * schema.width, "trees × classes")
-    labels, amounts = schema.task.node_targets(table.targets)
+    task = schema.task
+    labels, amounts = task.node_targets(table.targets)
     in_range = within(labels, 0, schema.width - 1)
     if table.codes.shape != (len(table.bins.edges), n_rows) or not in_range:
         raise ValueError("the binned rows and their targets do not match")
     sampling = plan_sampling(schema.classes, labels, table.weights, growth, leaf_floor)
+    if task.n_cells:
+        cells = task.cells(table.targets)
+        scores = task.cell_scores(np.bincount(cells, table.weights, task.n_cells))
+        amounts = scores[cells]
     order = feature_order(schema)
     rules = growth.with_floor(leaf_floor, len(sampling.rows)).rules(len(sampling.rows), len(order))
     data = TrainingSet(table.codes, table.bins.lane_start, table.bins.lane_bins, amounts)
@@ -98,6 +105,7 @@ def grow_trees(
         space, finished = new_workspace(n_rows, len(order), schema.width)
         search = new_search(min(n_rows, LANE_SIZE * schema.width), schema.width)
         class_totals = np.empty(schema.width, np.int64)
+        cell_leaves = CellLeaves(table.codes, cells, scores) if task.n_cells else None
         trees = []
         for index in indices[start:stop]:
             stop_if_cancelled()
@@ -106,7 +114,11 @@ def grow_trees(
             draw_sample(sampling, rows_seed, class_totals, space.sample)
             features_seed = derive_seed("features", seed, site, int(index))
             counts = grow_tree(data, rules, features_seed, space, search, finished)
-            trees.append(_copy_tree(finished, *counts))
+            tree = _copy_tree(finished, *counts)
+            if cell_leaves:
+                sizes, columns, values = astuple(cell_leaves.of_tree(tree.nodes, space))
+                tree = tree._replace(leaf_sizes=sizes, leaf_columns=columns, leaf_values=values)
+            trees.append(tree)
         return trees
 
     if not len(indices):

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from drf_flower.checks import require
 from drf_flower.compiled import Array
 from drf_flower.forest.predictor import LeafVotes, PackedTrees, find_leaves, pack_trees, sum_votes
+from drf_flower.forest.residuals import Residuals
 from drf_flower.forest.sparse import SparseRows, starts_of
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
@@ -63,6 +64,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         temperature: For "softmax", probabilities follow bias + sum of leaves / temperature.
         federation: How it was trained across sites, if it was.
         grown_with: The settings of its trees, if known. They are a record, and shape no prediction.
+        residuals: How far off its predictions of a number were out of bag, if that is known.
     """
 
     schema: Schema
@@ -72,6 +74,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
     temperature: float = 1.0
     federation: Federation | None = None
     grown_with: TreeSettings | None = None
+    residuals: Residuals | None = None
 
     @classmethod
     def averaging(
@@ -101,6 +104,8 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         usable = all(abs(value) < 1e100 for value in self.bias) and self.temperature > 1e-100
         require(usable and self.temperature < 1e100, "the bias or temperature is out of range")
         self.trees.check(len(schema.columns), schema.width, self.has_shares)
+        if self.residuals:
+            self.residuals.check()
 
     @property
     def leaf_exponents(self) -> list[int]:
@@ -112,7 +117,8 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         if self.has_shares:
             return (_WHOLE_VOTE,)
         scale = banded_scale(exponents, n_trees)
-        return scale if self.combiner == "mean" else scale[:1]  # tiny log scores change nothing
+        # Tiny log scores or shares change nothing.
+        return scale if self.combiner == "mean" else scale[:1]
 
     @cached_property
     def vote_scale(self) -> VoteScale:
@@ -132,7 +138,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         return np.minimum.reduceat(np.where(is_largest, leaves.columns, self.schema.width), firsts)
 
     def leaf_predictions(self) -> Array:
-        """By node, the class that a leaf of shares votes for, or else the leaf's value."""
+        """By node, the class that a leaf of shares votes for, or else the leaf's first value."""
         nodes = self.trees.nodes
         predictions: Array
         if self.has_shares:
@@ -140,7 +146,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
             predictions[nodes == 0] = self._leaf_classes
         else:
             predictions = np.zeros(len(nodes))
-            predictions[nodes == 0] = self.trees.leaves.dense(1)[:, 0]
+            predictions[nodes == 0] = self.trees.leaves.first_column().dense(1)[:, 0]
         return predictions
 
     def leaf_votes(self, scale: VoteScale, n_trees: int) -> LeafVotes:
@@ -191,8 +197,10 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
             packed = pack_trees(self.trees, self.leaf_votes(scale, n_trees))
         return sum_votes(packed, self._checked(values), self.schema.width * len(scale), n_jobs)
 
-    def combine(self, totals: Array, n_trees: int, scale: VoteScale) -> Array:
-        """Class probabilities, or one number a row, from `n_trees` trees' `totals` at `scale`."""
+    def combine(self, totals: Array, n_trees: int | Array, scale: VoteScale) -> Array:
+        """The outputs from the `totals`, at `scale`, of `n_trees`: one count, or one a row."""
+        if self.combiner == "curve":
+            return np.asarray(totals / (scale[0] * np.reshape(n_trees, (-1, 1))))
         if self.combiner == "mean":
             return mean_of(totals, scale, n_trees)
         if self.combiner == "softmax":
@@ -205,6 +213,21 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
     def outputs(self, values: Array, n_jobs: int | None = 1) -> Array:
         """Class probabilities for `values`, or one number a row, on `n_jobs` threads."""
         return self.combine(self.totals(values, n_jobs), len(self.trees), self.vote_scale)
+
+    def out_of_bag(
+        self, values: Array, in_bag: Array, n_jobs: int | None = 1
+    ) -> tuple[Array, Array]:
+        """A mask of the `values` that any tree did not grow on, and those trees' outputs for them.
+
+        `in_bag` masks, as trees × rows, which rows each tree grew on.
+        """
+        require(in_bag.shape == (len(self.trees), len(values)), "the samples do not match the rows")
+        in_bag, scale = np.ascontiguousarray(in_bag, bool), self.vote_scale
+        width = self.schema.width * len(scale)
+        totals = sum_votes(self._packed, self._checked(values), width, n_jobs, in_bag)
+        n_trees = len(self.trees) - in_bag.sum(axis=0)
+        scored = n_trees > 0
+        return scored, self.combine(totals[scored], n_trees[scored], scale)
 
     def reached(self, values: Array, n_jobs: int | None = 1) -> Iterator[tuple[slice, Array]]:
         """Blocks of `values`, each with the node at which every tree puts them: trees × rows.

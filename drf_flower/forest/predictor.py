@@ -31,6 +31,7 @@ _FEWEST_TILE_ROWS = 128  # enough to repay loading a tree, however wide the tabl
 _MOST_TILE_ROWS = 2048  # the walk keeps 16 bytes a row, and these fill the first cache
 _STEPS_AT_ONCE = 3  # between drops, which cost about a step; the first drop waits twice as long
 _NODE = np.dtype([("child", "u4"), ("feature", "u4"), ("key", "i4"), ("entry", "u4")])
+_NOBODY = np.empty((0, 0), bool)
 _single: Any = np.float32
 _int32: Any = np.int32
 
@@ -189,12 +190,14 @@ def _walk_tile(
     first: int,
     n_rows: int,
     scratch: Array,
+    silent: Array,
     totals: Array,
     reached: Array,
 ) -> None:
     """Walk a tile, which starts at row `first`, down every tree.
 
     It records each row's leaves in `reached` or, if that is empty, adds their votes to `totals`.
+    `silent` is empty, or masks trees × rows that are not to vote.
     """
     # With single keys, the shift drops missing_left from a node's feature.
     shift, row_keys = unsigned(not doubled), n_columns << doubled
@@ -226,6 +229,8 @@ def _walk_tile(
                 reached[tree, first + row] = packed.tree_start[tree] + leaves[row]
             continue
         for row in range(n_rows):
+            if len(silent) and silent[tree, first + row]:
+                continue
             leaf, row_totals = nodes[leaves[row]], totals[unsigned(first + row)]
             if leaf.key == _LEAF_KEY + 1:
                 row_totals[unsigned(packed.columns[leaf.entry])] += packed.amounts[leaf.entry]
@@ -237,7 +242,12 @@ def _walk_tile(
 
 
 def _walk(
-    packed: PackedTrees, values: Array, totals: Array, reached: Array, n_jobs: int | None
+    packed: PackedTrees,
+    values: Array,
+    silent: Array,
+    totals: Array,
+    reached: Array,
+    n_jobs: int | None,
 ) -> None:
     matrix, n_columns = flat(values), values.shape[1]
     tile = min(
@@ -250,20 +260,27 @@ def _walk(
             stop_if_cancelled()
             n_rows = min(tile, stop - first)
             doubled = _fill_keys(packed, *matrix, first, n_rows, n_columns, keys)
-            _walk_tile(packed, keys, doubled, n_columns, first, n_rows, scratch, totals, reached)
+            _walk_tile(
+                packed, keys, doubled, n_columns, first, n_rows, scratch, silent, totals, reached
+            )
 
     in_threads(work, len(values), n_jobs, len(values) * (20 * len(packed.tree_start) + n_columns))
 
 
-def sum_votes(packed: PackedTrees, values: Array, width: int, n_jobs: int | None) -> Array:
-    """Rows × `width` totals of `packed`'s votes for the encoded `values`, on `n_jobs` threads."""
+def sum_votes(
+    packed: PackedTrees, values: Array, width: int, n_jobs: int | None, silent: Array = _NOBODY
+) -> Array:
+    """Rows × `width` totals of `packed`'s votes for the encoded `values`, on `n_jobs` threads.
+
+    The mask `silent`, of trees × rows, leaves votes out.
+    """
     totals = np.zeros((len(values), width), np.int64)
-    _walk(packed, values, totals, np.empty((0, 0), np.uint32), n_jobs)
+    _walk(packed, values, silent, totals, np.empty((0, 0), np.uint32), n_jobs)
     return totals
 
 
 def find_leaves(packed: PackedTrees, values: Array, n_jobs: int | None) -> Array:
     """Trees × rows: the nodes of `packed` that the encoded `values` reach, on `n_jobs` threads."""
     reached = np.empty((len(packed.tree_start) - 1, len(values)), np.uint32)
-    _walk(packed, values, np.empty((0, 0), np.int64), reached, n_jobs)
+    _walk(packed, values, _NOBODY, np.empty((0, 0), np.int64), reached, n_jobs)
     return reached

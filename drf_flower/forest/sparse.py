@@ -65,6 +65,12 @@ class SparseRows(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=Tr
         entries = stretches(starts_of(self.sizes)[rows], self.sizes[rows])
         return type(self)(self.sizes[rows], self.columns[entries], self.values[entries])
 
+    def first_column(self) -> Self:
+        """The table without its other columns."""
+        kept = self.columns == 0
+        sizes = np.diff(starts_of(kept)[starts_of(self.sizes)]).astype(np.int32)
+        return type(self)(sizes, self.columns[kept], self.values[kept])
+
     def shares(self) -> Self:
         """Each row divided by its sum, in single precision."""
         rows = self.row_of_entry

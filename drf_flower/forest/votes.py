@@ -47,7 +47,7 @@ def bands_of(values: Array, scale: VoteScale, n_trees: int) -> Array:
     return bands
 
 
-def mean_of(totals: Array, scale: VoteScale, n_trees: int) -> Array:
+def mean_of(totals: Array, scale: VoteScale, n_trees: int | Array) -> Array:
     """The mean vote of `n_trees`, from their `totals` as rows × bands of `scale`."""
     means = np.zeros(len(totals))
     for band in reversed(range(len(scale))):

@@ -10,7 +10,7 @@ from drf_flower.table.columns import Label
 from drf_flower.tasks.tally import Tally
 
 # How a forest's leaves become its output. The first three take leaves of class shares.
-Combiner = Literal["soft", "sv", "wv", "mean", "softmax"]
+Combiner = Literal["soft", "sv", "wv", "mean", "softmax", "curve"]
 # What a node knows of its rows: how many are of each class, or their number and a sum.
 Statistic = Literal["counts", "sums"]
 # Blocks of rows, each with the node at which every tree puts them (trees × rows).
@@ -87,6 +87,22 @@ class Task(msgspec.Struct, frozen=True):
 
     def node_targets(self, targets: Array) -> NodeTargets:
         """What the split search needs of `targets`. Rows that are not usable get any value."""
+        raise NotImplementedError
+
+    # Cells. A task may sort its targets into cells, whose scores depend on all rows. Nodes then sum
+    # the scores, and a leaf holds its mean score and then each cell's share of its rows.
+
+    @property
+    def n_cells(self) -> int:
+        """How many cells there are; 0 for a task without any."""
+        return 0
+
+    def cells(self, targets: Array) -> Array:
+        """The cell of each of `targets`."""
+        raise NotImplementedError
+
+    def cell_scores(self, sizes: Array) -> Array:
+        """The score of each cell, if the rows in the cells weigh `sizes`."""
         raise NotImplementedError
 
     # Leaves
