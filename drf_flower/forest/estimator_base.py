@@ -17,7 +17,9 @@ from drf_flower.forest.explanation import explain_table
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.out_of_bag import residual_rows, with_residuals
 from drf_flower.forest.rare import rare_rows
+from drf_flower.forest.splitter import LOW_HALF
 from drf_flower.forest.storage import save_forest
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_TREES
@@ -82,12 +84,25 @@ class ForestEstimator(BaseEstimator):  # type: ignore[misc]
         rare = rare_rows(task, targets[counted], None if weights is None else weights[counted] != 0)
         bins, codes = bin_table(schema, table, counted, rare, growth.max_bins, self.n_jobs)
         binned = BinnedRows(schema, bins, codes, targets, weights)
-        trees = grow_trees(binned, growth, range(self.n_estimators), int(seed), n_jobs=self.n_jobs)
+        watched = np.empty(0, np.intp)
+        if voting == "mean" and growth.bootstrap:
+            watched = residual_rows(np.arange(len(table))[counted], int(seed))
+        in_bag = np.empty((self.n_estimators, len(watched)), bool)
+
+        def on_tree(index: int, sample: Array) -> None:
+            in_bag[index] = sample[watched] & LOW_HALF
+
+        indices = range(self.n_estimators)
+        trees = grow_trees(binned, growth, indices, int(seed), n_jobs=self.n_jobs, on_tree=on_tree)
         if voting == "wv":
             values = encode(schema, table[held])
             scores = Forest(schema, trees).score_trees(values, targets[held], self.n_jobs)
             trees = trees.with_vote_weights(scores.vote_weights)
-        return Forest(schema, trees, voting, grown_with=growth.storable())
+        forest = Forest(schema, trees, voting, grown_with=growth.storable())
+        if not len(watched):
+            return forest
+        values = encode(schema, getattr(table, "iloc", table)[watched])
+        return with_residuals(forest, values, targets[watched], in_bag, self.n_jobs)
 
     def _adopt(self, forest: Forest) -> Self:
         """Become the fitted estimator of `forest`."""

@@ -154,6 +154,18 @@ class RandomForestRegressor(RegressorMixin, ForestEstimator):  # type: ignore[mi
         """The mean of the trees' predictions for each row of `X`."""
         return self._outputs(X, self._fitted().schema.task.predictions)
 
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Array, Array]:
+        """Lower and upper bounds for each row of `X`, from the forest's errors out of bag.
+
+        Of new rows like those of training, about the share `coverage` have their target within.
+        """
+        if (residuals := self._fitted().residuals) is None:
+            raise ValueError(
+                "this model has no residuals, from which intervals follow: a fit on enough rows "
+                'with bootstrap=True gives them, and so does federate by "joint"'
+            )
+        return residuals.interval(self.predict(X), coverage)
+
 
 Estimator = RandomForestClassifier | RandomForestRegressor
 

@@ -1,7 +1,7 @@
 """Growing many trees: each gets its seeds and its sample, and the threads share them out."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +71,7 @@ def grow_trees(
     secret: bytes = b"",
     leaf_floor: int = 1,
     n_jobs: int | None = 1,
+    on_tree: Callable[[int, Array], None] | None = None,
 ) -> Trees:
     """Grow some of a forest's trees. Each depends on its index, not on the others.
 
@@ -83,6 +84,7 @@ def grow_trees(
         secret: Mixed into the bootstrap's seed, so that `seed` alone does not tell its rows.
         leaf_floor: The fewest distinct rows in a leaf, whatever `growth` allows.
         n_jobs: The threads to use. They change no result.
+        on_tree: Called with each grown tree's index and sample, on the thread that grew it.
     """
     schema, n_rows = table.schema, len(table.targets)
     growth.check(type(schema.task))
@@ -119,6 +121,8 @@ def grow_trees(
                 sizes, columns, values = astuple(cell_leaves.of_tree(tree.nodes, space))
                 tree = tree._replace(leaf_sizes=sizes, leaf_columns=columns, leaf_values=values)
             trees.append(tree)
+            if on_tree:
+                on_tree(index, space.sample)
         return trees
 
     if not len(indices):

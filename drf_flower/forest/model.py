@@ -91,6 +91,12 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         combiner = schema.task.combiners[0]
         return cls(schema, trees, combiner, federation=federation, grown_with=grown_with)
 
+    def with_residuals(self, residuals: Residuals | None) -> Self:
+        """The same forest with these `residuals`. Its trees are not packed again."""
+        forest = replace(self, residuals=residuals)
+        vars(forest).update(vars(self))
+        return forest
+
     @property
     def has_shares(self) -> bool:
         """Whether leaves hold class shares, and not values or log scores."""
