@@ -205,3 +205,11 @@ def test_onnx_takes_other_spellings():
     cells = np.array(["true", "True", "1", "2", "2.0"], object)
     predicted, _ = onnxruntime.InferenceSession(graph).run(None, {"a": cells})
     assert predicted.tolist() == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize("blank", [[np.nan], [None], pd.Categorical([None])])
+def test_a_site_with_a_blank_column_leaves_the_pooled_dtype_alone(blank):
+    full = pd.DataFrame({"day": pd.to_datetime(["2020-01-01"]), "dose": [0.5], "age": [70]})
+    tables = full.assign(day=blank, dose=blank), full
+    X, _ = pool([(table, pd.Series([0])) for table in tables])
+    assert list(X.dtypes.items()) == list(full.dtypes.items()) and X.count().tolist() == [1, 1, 2]

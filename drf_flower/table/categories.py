@@ -48,6 +48,21 @@ def join_categories(name: str, parts: Sequence[Column], one_table: bool = False)
     return Column(name, "category", in_order + others, ordered=bool(in_order))
 
 
+def _concat(tables: Sequence[Any]) -> Any:
+    """As pandas.concat, but a table has no say in the dtype of a column where it has no value.
+
+    Pandas 3 would turn such a column of dates or numbers into objects, and pandas 2 warns of it.
+    """
+    import pandas as pd
+
+    if len(tables) == 1:
+        return tables[0].reset_index(drop=True)
+    blanks = [set(X.columns[X.count() == 0]) for X in tables]
+    filled = {name for X, blank in zip(tables, blanks, strict=True) for name in set(X) - blank}
+    parts = [X.drop(columns=[*blank & filled]) for X, blank in zip(tables, blanks, strict=True)]
+    return pd.concat(parts, ignore_index=True)[list(dict.fromkeys(chain(*tables)))]
+
+
 def stack_tables(tables: Sequence[Any], one_table: bool = False) -> Any:
     """The rows of all DataFrames in `tables`. Categorical columns stay so, and keep their order.
 
@@ -75,4 +90,4 @@ def stack_tables(tables: Sequence[Any], one_table: bool = False) -> Any:
         for X in tables:
             if name not in X or not X[name].count():  # a column with no values has no kind
                 X[name] = pd.Categorical([None] * len(X), dtype=dtype)
-    return pd.concat(tables, ignore_index=True)
+    return _concat(tables)
