@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from entropy import seeded_entropy
 from hypothesis import settings
 
 # Flower reads these when it is imported.
@@ -17,6 +18,29 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--entropy", default="0", help="the seed of all secrets, keys and noise")
+
+
+@pytest.fixture(autouse=True)
+def repeatable(request):
+    """A test gets the same secrets, keys and noise each time, unless it is `real_entropy`."""
+    if request.node.get_closest_marker("real_entropy"):
+        yield
+    else:
+        with seeded_entropy(request.config, request.node.name):
+            yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef, request):
+    """So does a fixture that tests share, whichever of them comes first."""
+    if fixturedef.scope == "function":
+        return (yield)
+    with seeded_entropy(request.config, fixturedef.argname):
+        return (yield)
 
 
 @pytest.fixture(scope="session")

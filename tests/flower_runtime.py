@@ -26,8 +26,13 @@ def write_site_files(folder, names):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A port that the system gives to nobody else for a minute, though a server may ask for it.
+
+    The end of a connection that closes first holds its port for that long.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return probe.getsockname()[1]
 
 
@@ -37,6 +42,9 @@ def flower_env(tmp_path):
     (home / ".flwr").mkdir(parents=True, exist_ok=True)
     # Without this file, Ray asks cloud metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # Outside a study, this decides a guarded site's samples, and so its trees.
+    (home / "site-state").mkdir(exist_ok=True)
+    (home / "site-state" / "secret").write_bytes(b"s" * 32)
     return os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "HOME": str(home),

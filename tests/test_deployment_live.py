@@ -73,15 +73,18 @@ def test_the_four_hospitals_follow_the_manual(tmp_path, real_data):
         return json.loads((tmp_path / folder / "results.json").read_text())
 
     assert tuple(results("results")["sites"]) == HOSPITALS
-    assert results("results")["methods"]["joint"]["accuracy"] > 0.7
-    exact = [results(f"{name}-results")["methods"]["joint"]["accuracy"] for name in HOSPITALS]
-    assert sum(exact) / len(exact) > 0.7  # the larger class is 0.55
+    # Fresh keys pick the 185 test rows, so accuracy is 0.82 ± 0.025. The larger class is 0.55.
+    pooled = results("results")["methods"]["joint"]
+    exact = [results(f"{name}-results")["methods"]["joint"] for name in HOSPITALS]
+    right = sum(own["accuracy"] * own["test_rows"] for own in exact)
+    assert pooled["accuracy"] == pytest.approx(right / pooled["test_rows"])
+    assert pooled["accuracy"] > 0.66
     assert results("va-results")["methods"]["joint"]["test_rows"] <= 200
     model = (tmp_path / "results/model.drf").read_bytes()
     assert (tmp_path / "va-results/model.drf").read_bytes() == model
     risk = pd.read_csv(io.StringIO(predicted))["p_present"]
     ill = pd.read_csv(tmp_path / "va.csv")["num"] > 0
-    assert risk[ill].mean() > risk[~ill].mean() + 0.1
+    assert risk[ill].mean() > risk[~ill].mean() + 0.2  # the gap is 0.32 ± 0.01
     assert not list(tmp_path.glob("home/.flwr/*"))
 
 

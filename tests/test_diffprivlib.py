@@ -42,6 +42,7 @@ def test_every_policy_learns_from_sorted_rows_with_any_labels(method, settings):
     assert any("no scores" in note for note in record.notes) == ("validation" not in settings)
 
 
+@pytest.mark.real_entropy
 def test_no_seed_reaches_it_and_no_rows_are_needed():
     def thresholds(name):
         np.random.seed(0)
@@ -57,5 +58,7 @@ def test_a_forest_too_deep_to_hold_is_refused():
     assert "past the limit" in reply(site, Grow(3, TreeSettings(max_depth=500)), SCHEMA).reason
 
 
+@pytest.mark.real_entropy
 def test_the_audit_stays_under_the_claim_and_catches_weak_noise():
+    """In a simulation, it fails by chance in under 1e-8 of runs."""
     assert audit_local_forest(450, "diffprivlib") <= 1 < audit_local_forest(450, "diffprivlib", 5)

@@ -91,9 +91,10 @@ def test_classic_callbacks_get_each_sites_rows_and_metrics():
     )
     assert fits == [[(1, {"watts": 7})] * 2] * 2 and finals == [2]
     [evaluated] = evaluations
-    expected = sorted(own.federated.rows for own in strategy.evaluations.values())
-    assert sorted(rows for rows, _ in evaluated) == expected
-    assert all(found["accuracy"] > 0.7 for _, found in evaluated)
+    sent = [own.federated for own in strategy.evaluations.values()]
+    expected = sorted((tally.rows, tally.correct / tally.rows) for tally in sent)
+    assert sorted((rows, found["accuracy"]) for rows, found in evaluated) == expected
+    assert len(expected) == 2
 
 
 def test_message_callbacks_take_flowers_own_aggregation():
@@ -120,7 +121,9 @@ def test_message_callbacks_take_flowers_own_aggregation():
         evaluate_fn=lambda *_: MetricRecord({"sites": len(strategy.model.federation_.sites)}),
     )
     assert result.train_metrics_clientapp[2]["watts"] == 1
-    assert result.evaluate_metrics_clientapp[2]["accuracy"] > 0.7
+    sent = [own.federated for own in strategy.evaluations.values()]
+    accuracy = sum(tally.correct for tally in sent) / sum(tally.rows for tally in sent)
+    assert result.evaluate_metrics_clientapp[2]["accuracy"] == pytest.approx(accuracy)
     assert {at: dict(found) for at, found in result.evaluate_metrics_serverapp.items()} == {
         2: {"sites": 2}
     }

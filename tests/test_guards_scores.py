@@ -15,6 +15,7 @@ from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.methods.merge.messages import Grow
+from drf_flower.privacy import noise
 from drf_flower.report.page import render
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.tasks.tally import combine
@@ -24,13 +25,12 @@ ALONE = 1, TreeSettings(max_depth=1)
 
 
 @pytest.fixture
-def seeded_noise(monkeypatch):
-    """OpenDP takes no seed, so tests of accuracy draw noise of the same size from NumPy."""
-    rng = np.random.default_rng(0)
+def spent(monkeypatch):
+    """The ρ of each draw of noise on scores."""
 
     def gaussian(exact, sensitivity, rho):
         spent.append(rho)
-        return np.rint(rng.normal(exact, sensitivity / np.sqrt(2 * rho)))
+        return noise.gaussian(exact, sensitivity, rho)
 
     spent = []
     monkeypatch.setattr(scoring, "gaussian", gaussian)
@@ -49,7 +49,7 @@ def singling_out(schema, value):
     return Forest(schema, trees)
 
 
-def test_models_that_single_out_a_held_out_row_learn_little_and_run_out(seeded_noise):
+def test_models_that_single_out_a_held_out_row_learn_little_and_run_out():
     rows = np.arange(500.0)[:, None], np.random.default_rng(0).integers(2, size=500)
     schema = Schema.infer(*rows)
     _, site = scored(rows, singling_out(schema, -5), max_evaluations=61)
@@ -72,7 +72,7 @@ def test_the_same_model_gets_the_same_noise_and_exact_scores_stay():
 
 
 @pytest.mark.parametrize("n_classes", [2, 3, 0])
-def test_noised_scores_are_roughly_right_and_cost_what_is_stated(n_classes, seeded_noise):
+def test_noised_scores_are_roughly_right_and_cost_what_is_stated(n_classes, spent):
     rows = blobs(2000, n_classes) if n_classes else curve(2000)
     task = "classification" if n_classes else "regression"
     forest = federate([rows], "all", task=task, n_estimators=5, max_depth=3, random_state=0).forest_
@@ -83,7 +83,7 @@ def test_noised_scores_are_roughly_right_and_cost_what_is_stated(n_classes, seed
     for name in ("accuracy", "auc") if n_classes else ("rmse",):
         assert sent.metrics()[name] == pytest.approx(exact.metrics()[name], rel=0.15)
     assert sent.headline().low < exact.headline().value < sent.headline().high
-    assert sum(seeded_noise) <= scoring.EVALUATION_RHO * (1 + 1e-9)
+    assert 0 < sum(spent) <= scoring.EVALUATION_RHO * (1 + 1e-9)
 
 
 def test_a_class_for_each_cell_gets_no_scores():

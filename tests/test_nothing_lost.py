@@ -129,13 +129,12 @@ def test_ctrl_c_stops_the_workers(job, monkeypatch, interruptible):
     turns, interrupted, main = itertools.count(), threading.Event(), threading.get_ident()
 
     def take_turn():
-        if threading.get_ident() != main and next(turns) >= 4 and not interrupted.is_set():
-            if not sent:
-                sent.append(signal.raise_signal(signal.SIGINT))
+        if threading.get_ident() != main and (turn := next(turns)) >= 4:
+            if turn == 4:  # one worker only, since a second Ctrl-C would end pytest
+                signal.raise_signal(signal.SIGINT)
             interrupted.wait(30)
         stop_if_cancelled()
 
-    sent = []
     monkeypatch.setattr("drf_flower.threads._usable_cores", lambda: 2)
     monkeypatch.setattr("drf_flower.local._THREADED_CELLS", 0)
     for module in ("growth", "predictor"):

@@ -169,7 +169,24 @@ def test_a_given_size_is_kept(size, tmp_path):
     assert merged.forest_.trees.sizes.tolist() == [3] * 2 * size
 
 
+@pytest.mark.parametrize(
+    "sampler", [pytest.param("OpenDP's", marks=pytest.mark.real_entropy), "the tests' own"]
+)
+def test_noise_has_the_stated_size(sampler):
+    """Each bound is over six standard errors away: by chance, under 1e-7 of runs fail."""
+    exact, ratio = np.arange(10_000).reshape(-1, 4), np.exp(-0.5)
+    for noisy, variance, tolerance in (
+        (noise.gaussian(exact, 3, 0.02), 3**2 / (2 * 0.02), 0.1),
+        (noise.laplace(exact, 0.5), 2 * ratio / (1 - ratio) ** 2, 0.15),
+    ):
+        drawn = noisy - exact
+        assert np.array_equal(drawn, drawn.round()) and abs(drawn.mean()) < drawn.std() / 15
+        assert drawn.var() == pytest.approx(variance, rel=tolerance)
+
+
+@pytest.mark.real_entropy
 def test_noise_comes_from_no_seed():
+    """By chance, it fails only if hundreds of draws repeat."""
     runs = [federate(TABLES, "all", epsilon=1, schema=PUBLIC, random_state=0) for _ in range(2)]
     assert not np.array_equal(*(model.predict_proba(TEST[0]) for model in runs))
 
@@ -343,21 +360,30 @@ def test_private_over_flower(api, tmp_path):
     assert strategy.model.score(*TEST) > 0.85 and strategy.model.federation_.epsilon == 1
 
 
+@pytest.mark.real_entropy
 @pytest.mark.parametrize("kind", ["row count", "class counts", "residuals", "local forest"])
 def test_the_audit_stays_under_the_claim_and_catches_weak_noise(kind):
-    def audit():
-        if kind == "local forest":
-            return audit_local_forest(90)
-        return audit_queries(single_queries()[kind], 7500)
+    """In a simulation, each kind fails by chance in about 1e-7 of runs or fewer.
 
-    assert audit() <= CLAIM.epsilon
+    Nearly all of that is weak noise that goes unseen, so that half has more trials.
+    """
+
+    def audit(trials):
+        if kind == "local forest":
+            return audit_local_forest(180)
+        return audit_queries(single_queries()[kind], trials)
+
+    assert audit(7500) <= CLAIM.epsilon
     with noise_cut_to(0.2):
-        assert audit() > CLAIM.epsilon
+        assert audit(24_000) > CLAIM.epsilon
 
 
 @pytest.mark.slow
+@pytest.mark.real_entropy
 def test_shared_noise_passes_the_audit_unless_all_other_shares_are_known():
-    def audit(known):
-        return audit_queries(single_queries()["row count"], 5000, shared_noise(25, known))
+    """One share of 25 is a fifth of the noise, so it fails by chance as rarely as the last test."""
 
-    assert audit(0) <= CLAIM.epsilon < audit(24)
+    def audit(known, trials):
+        return audit_queries(single_queries()["row count"], trials, shared_noise(25, known))
+
+    assert audit(0, 5000) <= CLAIM.epsilon < audit(24, 24_000)

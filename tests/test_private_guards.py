@@ -260,8 +260,10 @@ def test_an_earlier_request_changes_no_sum(monkeypatch):
     assert np.array_equal(in_turn, [exact_sums(sample, query) for query in queries])
 
 
+@pytest.mark.real_entropy
 @pytest.mark.parametrize("rho", [1e-3, 50.0])
 def test_the_shares_add_up_to_the_full_noise_and_none_is_too_narrow(rho):
+    """Each bound is over six standard errors away: by chance, under 1e-8 of runs fail."""
     shares = [noise.gaussian_share(np.full(2000, 3), 1, rho, 4) for _ in range(4)]
     total = sum(shares) / noise.share_factor(1, rho, 4)
     assert total.var() == pytest.approx(1 / (2 * rho), rel=0.2) and shares[0].std() > 3.6

@@ -49,6 +49,16 @@ def _apply(mechanism: Any, exact: Array) -> Array:
     return np.array(mechanism(exact.astype(np.int64).ravel()), np.int64).reshape(exact.shape)
 
 
+def _add_gaussian(exact: Array, scale: float) -> Array:
+    return _apply(_gaussian(scale), exact)
+
+
+def _add_laplace(exact: Array, scale: float) -> Array:
+    dp = _opendp()
+    metric = dp.metrics.l1_distance(T="i64")
+    return _apply(dp.measurements.make_laplace(_integers(), metric, scale), exact)
+
+
 def _scale(sensitivity: float, rho: float) -> float:
     fraction, exponent = math.frexp(_ROUND_UP * sensitivity / math.sqrt(2 * rho))
     return math.ldexp(math.ceil(fraction * 2**_SCALE_BITS), exponent - _SCALE_BITS)
@@ -59,7 +69,7 @@ def gaussian(exact: Array, sensitivity: float, rho: float) -> Array:
 
     It is `rho`-zCDP, if one row moves the integers in `exact` by at most `sensitivity` in L2.
     """
-    return _apply(_gaussian(_scale(sensitivity, rho)), exact).astype(np.float64)
+    return _add_gaussian(exact, _scale(sensitivity, rho)).astype(np.float64)
 
 
 def share_factor(sensitivity: float, rho: float, n_shares: int) -> int:
@@ -74,7 +84,7 @@ def gaussian_share(exact: Array, sensitivity: float, rho: float, n_shares: int) 
     is not.
     """
     factor = share_factor(sensitivity, rho, n_shares)
-    return _apply(_gaussian(factor * _scale(sensitivity, rho * n_shares)), factor * exact)
+    return _add_gaussian(factor * exact, factor * _scale(sensitivity, rho * n_shares))
 
 
 def laplace(exact: Array, epsilon: float) -> Array:
@@ -82,10 +92,7 @@ def laplace(exact: Array, epsilon: float) -> Array:
 
     It is `epsilon`-DP, if one row moves the integers in `exact` by at most 1 in L1.
     """
-    dp = _opendp()
-    metric = dp.metrics.l1_distance(T="i64")
-    mechanism = dp.measurements.make_laplace(_integers(), metric, _ROUND_UP / epsilon)
-    return _apply(mechanism, exact).astype(np.float64)
+    return _add_laplace(exact, _ROUND_UP / epsilon).astype(np.float64)
 
 
 @functools.cache
