@@ -1,4 +1,9 @@
-"""The library's checks that need several ranks. test_scaling_ranks.py runs this under mpirun."""
+"""The library's checks that need several ranks. test_scaling_ranks.py runs this under mpirun.
+
+Its argument is the number of ranks on the first host.
+"""
+
+import sys
 
 import numpy as np
 import pandas as pd
@@ -12,7 +17,7 @@ from drf_flower.scaling.sources import Selection
 from drf_flower.scaling.worker import Worker
 from drf_flower.synthetic import Synthetic
 
-comm = MPI.COMM_WORLD
+comm, ranks_on_first_host = MPI.COMM_WORLD, int(sys.argv[1])
 ranks.BYTES_AT_ONCE = 4096  # so that every collective takes several pieces
 world = ranks.Ranks(comm)
 source = Synthetic(20, 3)
@@ -27,19 +32,15 @@ def check_collectives():
     np.testing.assert_equal(world.add_up(np.arange(3000)), np.arange(3000) * comm.size)
 
 
-def check_hosts_share_one_copy_of_all_rows():
-    rows, two_hosts = Selection(source, np.arange(900)), ranks.Ranks(comm)
-    two_hosts.host = ranks.Ranks(comm.Split(comm.rank % 2))
-    with (
-        bin_together(Worker(world, 1), rows) as one,
-        bin_together(Worker(two_hosts, 1), rows) as two,
-    ):
-        np.testing.assert_equal(one.codes, two.codes)
+def check_each_host_holds_one_copy_of_all_rows():
+    rows, alone = Selection(source, np.arange(900)), Worker(ranks.Ranks(MPI.COMM_SELF), 1)
+    with bin_together(Worker(world, 1), rows) as table, bin_together(alone, rows) as expected:
+        np.testing.assert_equal(table.codes, expected.codes)
         comm.Barrier()
         if comm.rank == 0:
-            one.codes[:] = 7
+            table.codes[:] = 7
         comm.Barrier()
-        assert (one.codes == 7).all()
+        assert (table.codes == 7).all() == (comm.rank < ranks_on_first_host)
 
 
 def check_shared_equals_the_estimator():
@@ -86,6 +87,8 @@ def check_mistakes_are_errors_on_every_rank():
         fit_forest(comm, X, y, 3, random_state=comm.rank)
     with pytest.raises(ValueError, match=r"rank 1: .*columns"):
         fit_forest(comm, X[:, comm.rank % 2 :], y, 3, data="joint")
+    with pytest.raises(ValueError, match=r"rank 2: .*weight"):
+        fit_forest(comm, X, y, 3, data="joint", sample_weight=np.ones(900 - comm.rank // 2))
     with pytest.raises(ValueError, match="different rows"):
         fit_forest(comm, X, y, 3).predict(X[comm.rank :])
 

@@ -11,14 +11,12 @@ from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut, cross_v
 from drf_flower import RandomForestClassifier, SitePolicy, federate
 from drf_flower.cli.prediction import write_predictions
 from drf_flower.evaluation.split import pool
-from drf_flower.scaling import sources
 from drf_flower.table.categories import join_categories
 from drf_flower.table.columns import Column, Features
 from drf_flower.table.encoding import describe_features, encode
 from drf_flower.table.files import read_table
 from drf_flower.table.labels import sorted_classes
 from drf_flower.table.reading import Reading
-from drf_flower.tasks.classification import Classification
 
 Y = np.random.default_rng(0).random(120) < 0.5
 
@@ -134,15 +132,6 @@ def test_an_order_is_kept_alone_across_sites_and_pooled():
     model = federate(sites, "all", n_estimators=2)
     assert model.forest_.schema.columns[0].categories == tuple(levels)
     assert describe_features(pool(sites)[0]).columns[0].categories == tuple(levels)
-
-
-def test_mpi_keeps_the_order_and_the_codes_of_a_file(tmp_path):
-    levels = ["none", "mild", "bad"]
-    X = pd.DataFrame({"a": pd.Categorical(levels[::-1], levels, True), "b": ["031", "31", "0031"]})
-    X.assign(y=[0, 1, 0]).to_parquet(path := tmp_path / "site.parquet")
-    schema, *_ = sources._convert(path, Reading("y"), Classification, tmp_path / "rows")
-    assert schema.columns == describe_features(X).columns
-    assert [c.categories for c in schema.columns] == [tuple(levels), ("31", "031", "0031")]
 
 
 def test_durations_and_far_dates():

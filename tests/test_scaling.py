@@ -12,9 +12,13 @@ from drf_flower.report.results import Results
 from drf_flower.scaling import fit_forest, sources, training
 from drf_flower.scaling.checkpoints import StoredTrees
 from drf_flower.scaling.commands import run_command
-from drf_flower.scaling.ranks import load_mpi, share
+from drf_flower.scaling.parsing import parse_file
+from drf_flower.scaling.ranks import Ranks, load_mpi, refuse_unconnected, share
 from drf_flower.scaling.report import report_folder
+from drf_flower.scaling.worker import Worker
 from drf_flower.synthetic import Synthetic
+from drf_flower.table.encoding import describe_features
+from drf_flower.table.reading import Reading
 
 pytestmark = needs_mpi
 SMALL = "--samples 800 --features 30"
@@ -54,6 +58,14 @@ def test_shares_are_even_and_cover_all(n_items, n_parts):
     parts = [share(n_items, part, n_parts) for part in range(n_parts)]
     assert [item for part in parts for item in part] == list(range(n_items))
     assert len(parts[0]) == max(map(len, parts)) <= min(map(len, parts)) + 1
+
+
+def test_srun_without_mpi_is_refused_but_not_an_mpirun_of_one_rank_inside_it(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "16")
+    with pytest.raises(ValueError, match=r"16 processes were started.*--mpi=pmi2"):
+        refuse_unconnected(load_mpi().COMM_SELF)
+    monkeypatch.setenv("PMI_SIZE", "1")
+    refuse_unconnected(load_mpi().COMM_SELF)
 
 
 def test_the_accuracy_is_the_saved_models_on_the_last_quarter(tmp_path):
@@ -158,6 +170,16 @@ def test_categories_of_late_blocks_are_learnt(tmp_path, monkeypatch):
     frame.assign(y=frame.town + "er").to_csv(tmp_path / "t.csv", index=False)
     assert run(f"strong --trees 3 --file {tmp_path}/t.csv --target y", tmp_path)["accuracy"] == 1
     assert load(tmp_path / "model.drf").predict(frame[-1:]).tolist() == ["Kieler"]
+
+
+def test_the_order_and_the_codes_of_a_file_are_kept(tmp_path):
+    levels = ["none", "mild", "bad"]
+    X = pd.DataFrame({"a": pd.Categorical(levels[::-1], levels, True), "b": ["031", "31", "0031"]})
+    X.assign(y=[0, 1, 0]).to_parquet(path := tmp_path / "site.parquet")
+    worker = Worker(Ranks(load_mpi().COMM_SELF), 1)
+    schema = parse_file(worker, path, Reading("y"), tmp_path / "rows").schema
+    assert schema.columns == describe_features(X).columns
+    assert [c.categories for c in schema.columns] == [tuple(levels), ("31", "031", "0031")]
 
 
 @pytest.mark.parametrize("data", ["shared", "joint", "partitioned --sites 2"])

@@ -1,5 +1,7 @@
 """Jobs of several ranks, under the real mpirun."""
 
+import functools
+import json
 import re
 import shutil
 import subprocess
@@ -7,12 +9,27 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-from mpi_runtime import ENVIRONMENT, needs_mpi, python, results, run, scaling
+from mpi_runtime import (
+    ENVIRONMENT,
+    OPEN_MPI_LIBRARY,
+    TWO_HOSTS,
+    needs_mpi,
+    needs_open_mpi,
+    on_both_clusters,
+    python,
+    results,
+    run,
+    scaling,
+)
 
 from drf_flower import load
+from drf_flower.synthetic import Synthetic
 
 pytestmark = [pytest.mark.slow, needs_mpi]
+HERE = Path(__file__).parent
+ALONE = functools.partial(python, 0)
 SMALL = "--samples 1200 --features 30"
 
 
@@ -42,9 +59,67 @@ def test_ranks_threads_and_inference_change_nothing(tmp_path, options, counts):
     assert len(found) == 1
 
 
-def test_the_library_on_three_ranks():
-    done = run(python(3, "-m", "mpi4py", Path(__file__).with_name("mpi_script.py")))
+@on_both_clusters
+def test_the_library_on_three_ranks(cluster):
+    done = run(cluster.python("-m", "mpi4py", HERE / "mpi_script.py", cluster.ranks_by_host[0]))
     assert "7 checks passed" in done.stdout, done.stderr
+
+
+def test_ranks_read_their_own_row_groups(tmp_path):
+    done = run(TWO_HOSTS.python("-m", "mpi4py", HERE / "mpi_parquet.py", tmp_path))
+    assert done.returncode == 0 and "All files were read alike." in done.stdout, done.stderr
+
+
+@pytest.fixture(scope="module")
+def forests_of(tmp_path_factory):
+    """Runs several commands in one job, since starting a job takes longer than they do."""
+    folder = tmp_path_factory.mktemp("forests")
+    X, y = Synthetic(12, 3).rows(range(900))
+    table = pd.DataFrame(X, dtype=float).add_prefix("x")
+    table.iloc[600:] += 1e-9  # so that only some blocks are stored in single precision
+    table = table.assign(town=np.repeat(["Ulm", "Bonn", "Kiel"], 300), y=y)
+    table.to_parquet(folder / "t.parquet", row_group_size=200)
+    lines = [
+        f"{SMALL} --inference model",
+        f"{SMALL} --data partitioned --sites 4",
+        f"{SMALL} --data joint --task regression",
+        f"--file {folder}/t.parquet --target y",
+        f"--file {folder}/t.parquet --target y --data joint",
+    ]
+    script = (
+        "import sys, mpi4py.MPI, drf_flower.report.page, drf_flower.scaling.commands as commands\n"
+        "drf_flower.report.page.render = lambda results: ''\n"
+        "for line in sys.argv[1:]: commands.run_command(line.split(), mpi4py.MPI.COMM_WORLD)"
+    )
+
+    @functools.cache
+    def forests(cluster_python):
+        outs = [tmp_path_factory.mktemp("run") for _ in lines]
+        commands = [f"strong --trees 4 {lines[at]} --out {out}" for at, out in enumerate(outs)]
+        done = run(cluster_python("-m", "mpi4py", "-c", script, *commands))
+        assert done.returncode == 0, done.stderr
+        saved = [json.loads((out / "results.json").read_text()) for out in outs]
+        found = [(model(out), result["scores"]) for out, result in zip(outs, saved, strict=True)]
+        return found, saved[0]["versions"]["mpi"], done.stderr
+
+    return forests
+
+
+@on_both_clusters
+def test_hosts_and_the_mpi_library_change_nothing(forests_of, cluster):
+    found, library, progress = forests_of(cluster.python)
+    assert library.startswith(cluster.library)
+    assert f"ranks: 3, hosts: {len(cluster.ranks_by_host)}," in progress
+    assert "reading 5 row groups on 3 ranks" in progress and "on rank 0 alone" not in progress
+    assert found == forests_of(ALONE)[0]
+
+
+@needs_open_mpi
+def test_ranks_that_another_librarys_mpirun_started_are_refused(tmp_path):
+    mismatched = ENVIRONMENT | {"MPI4PY_LIBMPI": OPEN_MPI_LIBRARY, "OMPI_MCA_btl": "self"}
+    done = run(scaling(2, f"strong {SMALL}", tmp_path), env=mismatched)
+    assert done.returncode and "2 processes were started, but MPI has not" in done.stderr
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("data", ["shared", "partitioned"])
@@ -66,7 +141,7 @@ def test_a_killed_job_resumes_on_other_ranks_to_the_same_forest(tmp_path, data):
 @pytest.mark.parametrize(("data", "same_trees"), [("shared", 6), ("partitioned", 6), ("joint", 3)])
 def test_a_stored_checkpoint_resumes_and_keeps_its_trees(tmp_path, data, same_trees):
     """The release grew joint trees from other bins and samples, so only the saved ones match."""
-    out = shutil.copytree(Path(__file__).parent / "stored" / "checkpoints" / data, tmp_path / data)
+    out = shutil.copytree(HERE / "stored" / "checkpoints" / data, tmp_path / data)
     options = "strong --samples 400 --features 20 --classes 3 --trees 6 --max-depth 4"
     resumed = results(2, f"{options} --data {data} --threads 1 --checkpoint-seconds 0", out)
     assert (resumed["resumed_trees"], resumed["trees"]) == (3, 6)
@@ -79,7 +154,8 @@ def test_a_stored_checkpoint_resumes_and_keeps_its_trees(tmp_path, data, same_tr
     np.testing.assert_equal(trees.leaves.values, expected.leaves.values)
 
 
-def test_an_error_on_one_rank_ends_the_job(tmp_path):
+@on_both_clusters
+def test_an_error_on_one_rank_ends_the_job(tmp_path, cluster):
     script = (
         "import drf_flower.scaling.training as training, runpy\n"
         "grow = training.grow_trees\n"
@@ -89,9 +165,9 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path):
         "training.grow_trees = failing\n"
         "runpy.run_module('drf_flower.scaling', run_name='__main__')"
     )
-    done = run(python(2, "-c", script, *f"strong {SMALL} --trees 4 --out {tmp_path}".split()))
+    done = run(cluster.python("-c", script, *f"strong {SMALL} --trees 3 --out {tmp_path}".split()))
     assert done.returncode
-    assert re.findall("^error.*", done.stderr, re.M) == ["error on rank 1 of 2: out of memory"]
+    assert re.findall("^error.*", done.stderr, re.M) == ["error on rank 2 of 3: out of memory"]
 
 
 def test_an_error_on_every_rank_is_told_once(tmp_path):
@@ -107,7 +183,7 @@ def test_a_missing_library_says_what_to_install(tmp_path):
 
 
 def test_the_commands_in_the_docs(tmp_path):
-    page = (Path(__file__).parents[1] / "docs" / "mpi.md").read_text()
+    page = (HERE.parent / "docs" / "mpi.md").read_text()
     commands = re.search(r"```sh\n(mpirun.*?)```", page, re.S)[1]
     script = re.search(r"```python\n(.*?)```", page, re.S)[1]
     (tmp_path / "train.py").write_text(script)

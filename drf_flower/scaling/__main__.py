@@ -8,7 +8,7 @@ import traceback
 from typing import Any, NoReturn
 
 from drf_flower.scaling.commands import HELP_FLAGS, run_command
-from drf_flower.scaling.ranks import load_mpi
+from drf_flower.scaling.ranks import load_mpi, refuse_unconnected
 
 _ELECTION_SECONDS = 1.0  # a failed rank listens this long for a lower one that failed too
 _ABORT_SECONDS = 30.0  # having heard one, it waits this long to be aborted before it speaks itself
@@ -36,6 +36,7 @@ def main() -> None:
     try:
         if sys.argv[1:2] not in ([], ["report"]) and not set(HELP_FLAGS) & set(sys.argv):
             comm = load_mpi().COMM_WORLD
+            refuse_unconnected(comm)
             if comm.rank:
                 logging.getLogger("drf_flower").setLevel(logging.ERROR)
         run_command(sys.argv[1:], comm)

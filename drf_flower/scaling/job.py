@@ -18,7 +18,7 @@ from drf_flower.report.results import MethodResult, Results
 from drf_flower.scaling.checkpoints import Checkpoint, JobIdentity, TreeLimits
 from drf_flower.scaling.experiments import ExperimentRun
 from drf_flower.scaling.options import Experiment, as_settings
-from drf_flower.scaling.ranks import Ranks, load_mpi
+from drf_flower.scaling.ranks import Ranks, library_version, load_mpi
 from drf_flower.scaling.report import TITLES, TRAINING_PHASES, law_figures, phase_table, summary
 from drf_flower.scaling.sources import Source, open_file
 from drf_flower.scaling.worker import RankCosts, Worker, cost_of
@@ -68,8 +68,7 @@ def _identity(study: Study, experiment: Experiment, source: Source) -> JobIdenti
 
 def _versions() -> dict[str, str]:
     packages = {name: version(name) for name in ("drf-flower", "mpi4py", "numba", "numpy")}
-    library = " ".join(load_mpi().Get_library_version().strip("\0").splitlines()[0].split())
-    return packages | {"python": platform.python_version(), "mpi": library}
+    return packages | {"python": platform.python_version(), "mpi": library_version()}
 
 
 def _results(
@@ -143,7 +142,9 @@ class Job:
         ranks, experiment = self.ranks, self.experiment
         threads = count_threads(experiment.threads or ranks.fair_threads())
         worker = Worker(ranks, threads, verbose=True)
-        worker.say(f"ranks: {ranks.size}, threads on rank 0: {threads}")
+        worker.say(
+            f"ranks: {ranks.size}, hosts: {ranks.count_hosts()}, threads on rank 0: {threads}"
+        )
         work, dataset, notes = self._train(worker, study)
         if experiment.data_mode == "partitioned" and work.model.n_trees < work.n_sites:
             notes.append("There are fewer trees than sites, so some sites' rows are not used.")

@@ -1,17 +1,16 @@
 """Training from a script's own arrays, on its own communicator."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from drf_flower.checks import check_count, require
-from drf_flower.compiled import Array
 from drf_flower.federation.agreement import agree
 from drf_flower.federation.method import methods_of
 from drf_flower.federation.policy import SitePolicy
-from drf_flower.federation.protocol import Description, Refused
+from drf_flower.federation.protocol import Description
 from drf_flower.federation.site_table import SiteTable
 from drf_flower.forest.sampling import checked_weights
 from drf_flower.methods import METHODS
@@ -29,33 +28,19 @@ from drf_flower.tasks.task import Task
 from drf_flower.threads import count_threads
 
 
+def _checking_input(ranks: Ranks) -> AbstractContextManager[None]:
+    """Bad input on one rank is an error on all, which names that rank."""
+    return ranks.failing_together(TypeError, ValueError, prefix=f"rank {ranks.rank}: ")
+
+
 def _agreed_schema(ranks: Ranks, X: Any, y: Any, task: type[Task]) -> Schema:
-    """Bad rows on one rank are an error on all, so that none is left waiting."""
-    reply: Description | str
-    try:
-        reply = SiteTable(str(ranks.rank), X, y, SitePolicy.open()).describe(task)
-    except (Refused, TypeError, ValueError) as error:
-        reply = str(error)
-    replies = {str(at): sent for at, sent in enumerate(ranks.gather(reply, Description | str))}
-    if not (faults := {rank: sent for rank, sent in replies.items() if isinstance(sent, str)}):
-        schema, faults, _ = agree(replies, task, None)
-    if faults:
-        raise ValueError("rank {}: {}".format(*next(iter(faults.items()))))
+    with _checking_input(ranks):
+        own = SiteTable(str(ranks.rank), X, y, SitePolicy.open()).describe(task)
+    by_rank = {str(rank): sent for rank, sent in enumerate(ranks.gather(own, Description))}
+    schema, misfits, _ = agree(by_rank, task, None)
+    for rank, reason in misfits.items():
+        raise ValueError(f"rank {rank}: {reason}")
     return schema
-
-
-def _agreed_weights(ranks: Ranks, sample_weight: Any, n_rows: int, data: DataMode) -> Array | None:
-    """Bad weights on one rank are an error on all."""
-    weights, fault = None, ""
-    try:
-        if sample_weight is not None:
-            require(data == "joint", 'sample_weight goes only with data="joint"')
-            weights = checked_weights(sample_weight, n_rows)
-    except (TypeError, ValueError) as error:
-        fault = f"rank {ranks.rank}: {error}"
-    for sent in filter(None, ranks.gather(fault, str)):
-        raise ValueError(sent)
-    return weights
 
 
 def _fit(
@@ -68,7 +53,11 @@ def _fit(
     worker = Worker(ranks, threads if study.n_jobs in (None, -1) else count_threads(study.n_jobs))
     schema = _agreed_schema(ranks, X, y, study.task)
     values, targets = encode(schema, X), schema.task.encode(y)
-    weights = _agreed_weights(ranks, sample_weight, len(targets), data)
+    weights = None
+    with _checking_input(ranks):
+        if sample_weight is not None:
+            require(data == "joint", 'sample_weight goes only with data="joint"')
+            weights = checked_weights(sample_weight, len(targets))
     rows = Selection(BlockSource(schema, targets, [0], lambda _: values), np.arange(len(values)))
     grower = ForestGrower(worker, study, schema, study.n_trees, ranks.size)
     if data == "shared":

@@ -17,6 +17,9 @@ from drf_flower.threads import count_threads
 # Before MPI 4, which Open MPI 4 and 5 do not fully implement, counts and offsets are 32-bit.
 BYTES_AT_ONCE = 2**28
 _SHARED_MEMORY = "/dev/shm"
+# Where Open MPI's mpirun, MPICH's and srun say how many processes they started. srun comes last,
+# because an mpirun may use it to reach the hosts.
+_LAUNCHED_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def load_mpi() -> Any:
@@ -29,6 +32,25 @@ def load_mpi() -> Any:
             f"or run `pip install mpich`. The cause: {str(error).splitlines()[0]}"
         ) from None
     return MPI
+
+
+def refuse_unconnected(comm: Any) -> None:
+    """Raise a ValueError if a launcher started several processes, and `comm` holds only this one.
+
+    MPI does not count that as an error. Each process would do the whole job, into the same folder.
+    """
+    started = next(filter(None, map(os.environ.get, _LAUNCHED_COUNTS)), "1")
+    if comm.size == 1 and started != "1":
+        raise ValueError(
+            f"{started} processes were started, but MPI has not connected them. With srun, pass "
+            "--mpi=pmi2 for MPICH or --mpi=pmix for Open MPI. With mpirun, use that of the MPI "
+            f"which Python has loaded: {library_version()}."
+        )
+
+
+def library_version() -> str:
+    """The MPI library's name and version, in one line."""
+    return " ".join(load_mpi().Get_library_version().strip("\0").splitlines()[0].split())
 
 
 def share(n_items: int, part: int, n_parts: int) -> range:
@@ -87,10 +109,30 @@ class Ranks:
         """Rank 0's `record`, of `record_type`, on every rank."""
         return self.gather(None if self.rank else record, record_type | None)[0]
 
+    @contextmanager
+    def failing_together(self, *errors: type[Exception], prefix: str = "") -> Iterator[None]:
+        """One of these `errors` on any rank is a ValueError on all, so that none is left waiting.
+
+        Its message is the lowest such rank's, after that rank's `prefix`. The block must not
+        communicate.
+        """
+        fault = None
+        try:
+            yield
+        except errors as error:
+            fault = f"{prefix}{error}"
+        for sent in self.gather(fault, str | None):
+            if sent is not None:
+                raise ValueError(sent)
+
     @cached_property
     def host(self) -> "Ranks":
         """The ranks that share this one's memory."""
         return Ranks(self.comm.Split_type(load_mpi().COMM_TYPE_SHARED))
+
+    def count_hosts(self) -> int:
+        """The number of groups of ranks that share memory."""
+        return sum(self.gather(self.host.rank == 0, bool))
 
     def close(self) -> None:
         """Free the communicator of `host`, if one was made. MPI has only a few thousand."""

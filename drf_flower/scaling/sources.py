@@ -4,19 +4,16 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import pandas as pd
-from msgspec.structs import replace
 
 from drf_flower.compiled import Array
+from drf_flower.scaling.parsing import parse_file
 from drf_flower.scaling.worker import Worker
 from drf_flower.schema import Schema
-from drf_flower.table.categories import join_categories
 from drf_flower.table.columns import Column
-from drf_flower.table.encoding import describe_columns, encode
-from drf_flower.table.files import read_blocks
+from drf_flower.table.encoding import encode
 from drf_flower.table.reading import Reading
 from drf_flower.tasks.task import Task
 from drf_flower.threads import in_threads
@@ -95,7 +92,12 @@ class BlockSource:
         return np.concatenate(parts) if parts else np.empty((0, len(columns)), np.float32)
 
 
-def _with_targets(schema: Schema, y: Array, task: type[Task]) -> tuple[Schema, Array]:
+def _mapped(path: Path) -> Array:
+    return np.lib.format.open_memmap(path, "r")
+
+
+def _with_targets(schema: Schema, y: Any, task: type[Task]) -> tuple[Schema, Array]:
+    """The `schema` with the target that a file's `y` holds, and `y` encoded."""
     target = task.of(y)
     return Schema.of(schema, target), target.encode(y)
 
@@ -103,7 +105,7 @@ def _with_targets(schema: Schema, y: Array, task: type[Task]) -> tuple[Schema, A
 def _open_matrix(path: Path, reading: Reading, task: type[Task]) -> BlockSource:
     """A .npy matrix, one of whose columns is the target."""
     try:
-        matrix = np.lib.format.open_memmap(path, "r")
+        matrix = _mapped(path)
     except ValueError as error:
         raise ValueError(f"{path} is not a .npy file of numbers: {error}") from None
     if (
@@ -122,7 +124,7 @@ def _open_matrix(path: Path, reading: Reading, task: type[Task]) -> BlockSource:
     schema = Schema(tuple(Column(f"x{at}") for at in range(width - 1)), named=False)
 
     def window(start: int) -> Array:
-        return np.asarray(np.lib.format.open_memmap(path, "r")[start : start + step])
+        return np.asarray(_mapped(path)[start : start + step])
 
     def block(at: int) -> Array:
         return encode(schema, np.delete(window(starts[at]), target, axis=1))
@@ -135,33 +137,18 @@ def _open_matrix(path: Path, reading: Reading, task: type[Task]) -> BlockSource:
     return BlockSource(*_with_targets(schema, y, task), starts, block)
 
 
-def _convert(
-    path: Path, reading: Reading, task: type[Task], folder: Path
-) -> tuple[Schema, list[int], list[str]]:
-    """Write a file's rows as encoded blocks. Returns their schema, their starts and notes."""
-    categories: dict[str, list[Column]] = {}
-    for table in read_blocks(path, reading):
-        columns = describe_columns(table.X)
-        for column in columns:
-            if column.kind == "category":
-                categories.setdefault(column.name, []).append(column)
-        if not categories:
-            break
-    joined = {name: join_categories(name, parts, True) for name, parts in categories.items()}
-    schema = Schema(tuple(joined.get(column.name, column) for column in columns))
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(mode=0o700, parents=True)
-    starts, y = [0], []
-    for at, table in enumerate(read_blocks(path, reading)):
-        values = encode(schema, table.X)
-        with np.errstate(over="ignore"):
-            single = values.astype(np.float32)
-        np.save(folder / f"{at}.npy", single if np.array_equal(single, values, True) else values)
-        starts.append(starts[-1] + len(values))
-        y.append(table.y)
-    schema, targets = _with_targets(replace(schema, reading=table.reading), pd.concat(y), task)
-    np.save(folder / "targets.npy", targets)
-    return schema, starts[:-1], table.notes
+def _open_table(
+    worker: Worker, path: Path, reading: Reading, task: type[Task], folder: Path
+) -> tuple[BlockSource, list[str]]:
+    """A file of any other format, through encoded blocks in `folder`, and the notes on it."""
+    ranks, targets_path = worker.ranks, folder / "targets.npy"
+    parsed, schema = parse_file(worker, path, reading, folder), None
+    if ranks.rank == 0:
+        schema, targets = _with_targets(parsed.schema, parsed.y, task)
+        np.save(targets_path, targets)
+    schema, paths = ranks.from_first(schema, Schema), parsed.block_paths
+    source = BlockSource(schema, _mapped(targets_path), parsed.starts, lambda n: _mapped(paths[n]))
+    return source, parsed.notes
 
 
 @contextmanager
@@ -172,28 +159,19 @@ def open_file(
 
     Args:
         worker: This rank.
-        path: A .npy matrix, or a file of any other format, which only rank 0 parses.
+        path: A .npy matrix, or a table in any other format.
         reading: How it is read.
         task: What its target is.
         scratch: A folder for the parsed rows, which is removed afterwards.
     """
-    ranks = worker.ranks
-
-    def block(name: int | str) -> Array:
-        return np.lib.format.open_memmap(scratch / f"{name}.npy", "r")
-
     try:
         with worker.phase("load"):
             if path.suffix.lower() == ".npy":
-                stored, notes = _open_matrix(path, reading, task), []
+                opened = _open_matrix(path, reading, task), list[str]()
             else:
-                converted = None if ranks.rank else _convert(path, reading, task, scratch)
-                schema, starts, notes = ranks.from_first(
-                    converted, tuple[Schema, list[int], list[str]]
-                )
-                stored = BlockSource(schema, block("targets"), starts, block)
-        yield stored, notes
-        ranks.comm.Barrier()
+                opened = _open_table(worker, path, reading, task, scratch)
+        yield opened
+        worker.ranks.comm.Barrier()
     finally:
-        if ranks.rank == 0:
+        if worker.ranks.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -16,8 +16,9 @@ from drf_flower.table import cells
 from drf_flower.table.categories import stack_tables
 from drf_flower.table.column_reader import STYLE_OPTIONS, ColumnReader
 from drf_flower.table.layout import Block
+from drf_flower.table.parquet import ParquetSource
 from drf_flower.table.reading import Kind, Reading, fold
-from drf_flower.table.sources import open_source
+from drf_flower.table.sources import first_bytes, open_source, starts_as_parquet
 
 _DEFAULTS = Reading()
 
@@ -28,16 +29,28 @@ class ParsedTable(msgspec.Struct, frozen=True):
     Args:
         X: The features.
         y: The targets, if a target was named.
-        notes: What was skipped or assumed, from the start of the file.
+        remarks: What was skipped or assumed, from the start of the file.
         reading: The options, with what the file settled.
         copied: The columns that were asked for as plain text.
+        counts: How many cells or rows were passed over so far, by the reason.
     """
 
     X: pd.DataFrame
     y: pd.Series | None
-    notes: list[str]
+    remarks: list[str]
     reading: Reading
     copied: list[pa.ChunkedArray] = []
+    counts: dict[str, int] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """The remarks and the counts, for people to read."""
+        return self.remarks + count_notes(self.counts)
+
+
+def count_notes(counts: Mapping[str, int]) -> list[str]:
+    """A note for each of a ParsedTable's `counts` that is not zero."""
+    return [f"{what}: {count:,}." for what, count in counts.items() if count]
 
 
 def read_table(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> ParsedTable:
@@ -68,6 +81,33 @@ def read_blocks(
         for frame, block in reader.frames(as_text=copied):
             texts = [block.columns[index].cast(pa.string()) for index in copied]
             yield msgspec.structs.replace(reader.table(frame), copied=texts)
+
+
+def count_row_groups(path: str | os.PathLike[str]) -> int:
+    """Those of the file at `path`. Only Parquet has any."""
+    with _naming(path):
+        is_parquet = starts_as_parquet(first_bytes(Path(path)))
+        return len(ParquetSource(Path(path)).row_groups) if is_parquet else 0
+
+
+def read_row_groups(
+    path: str | os.PathLike[str], reading: Reading, row_groups: range
+) -> Iterator[ParsedTable]:
+    """Some `row_groups` of a Parquet file, as blocks, some of which may have no rows.
+
+    The start of the file settles the columns, as in `read_blocks`. If it leaves a decimal mark or
+    date order open and these rows show one, that is a ValueError: later rows depend on it, so the
+    file must be read in order.
+    """
+    with _naming(path):
+        reader = _Reader(Path(path), reading, None)
+        assert isinstance(reader.source, ParquetSource)
+        reader.source.row_groups = row_groups
+        settled = [column.style for column in reader.columns]
+        for frame, _ in reader.labelled_frames():
+            if [column.style for column in reader.columns] != settled:
+                raise ValueError("only its later rows show a decimal mark or date order")
+            yield reader.table(frame)
 
 
 def column_names(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> list[str]:
@@ -196,19 +236,24 @@ class _Reader:
         if usual != given and (given or usual != "."):
             self.notes.append(f"Read with {STYLE_OPTIONS[kind]} {usual!r}, as the cells show.")
 
-    def frames(self, as_text: Sequence[int] = ()) -> Iterator[tuple[pd.DataFrame, Block]]:
+    def labelled_frames(self, as_text: Sequence[int] = ()) -> Iterator[tuple[pd.DataFrame, Block]]:
         plain = {
             column.index
             for column in self.columns
             if column.kind == "number" and column.has_decimal_points(self.styles["number"])
         }
-        rows = 0
         for block in self.source.blocks(plain - set(as_text)):
             self.notes += block.skipped[: max(0, 100 - len(self.notes))]
             frame = pd.DataFrame({c.name: c.read(block, self.styles) for c in self.columns})
             if self.target and (unlabelled := frame[self.target.name].isna()).any():
                 self.n_unlabelled += int(unlabelled.sum())
                 frame = frame[~unlabelled].reset_index(drop=True)
+            yield frame, block
+
+    def frames(self, as_text: Sequence[int] = ()) -> Iterator[tuple[pd.DataFrame, Block]]:
+        """Those that have rows. It is an error if none has."""
+        rows = 0
+        for frame, block in self.labelled_frames(as_text):
             if len(frame):
                 rows += len(frame)
                 yield frame, block
@@ -231,9 +276,8 @@ class _Reader:
             labels = labels.astype(np.int64)
         counts = {f"Cells of {c.name!r} taken as missing": c.n_unreadable for c in self.columns}
         counts["Rows left out for having no label"] = self.n_unlabelled
-        counted = [f"{what}: {count:,}." for what, count in counts.items() if count]
         # The sheet is not kept: the next workbook has other sheets.
         reading = msgspec.structs.replace(
             self.reading, decimal=self.styles["number"], dates=self.styles["date"], sheet=None
         )
-        return ParsedTable(frame, labels, self.notes + counted, reading)
+        return ParsedTable(frame, labels, list(self.notes), reading, counts=counts)

@@ -14,12 +14,13 @@ from drf_flower.table.layout import BLOCK_CELLS, Block, Source, check_width
 
 
 class ParquetSource(Source):
-    """The Parquet file at `path`."""
+    """The Parquet file at `path`. Narrow its `row_groups` to get the blocks of only those."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with pa.OSFile(str(path)) as file:
-            schema = pyarrow.parquet.read_schema(file)
+            parquet = pyarrow.parquet.ParquetFile(file)
+            schema, self.row_groups = parquet.schema_arrow, range(parquet.num_row_groups)
         names, from_pandas = schema.names, schema.pandas_metadata or {}
         check_width(len(names))
         self.names = ["" if name.startswith("__index_level_") else name.strip() for name in names]
@@ -33,13 +34,15 @@ class ParquetSource(Source):
         }
 
     def blocks(self, numbers: Collection[int] = ()) -> Iterator[Block]:
-        start, rows = 1, max(256, BLOCK_CELLS // max(1, len(self.names)))
+        rows = max(256, BLOCK_CELLS // max(1, len(self.names)))
         with pa.OSFile(str(self.path)) as file:
             # In nanoseconds, the default, old timestamps wrap around after the year 2262.
             parquet = pyarrow.parquet.ParquetFile(
                 file, buffer_size=2**14, pre_buffer=False, coerce_int96_timestamp_unit="us"
             )
-            for batch in parquet.iter_batches(rows):
+            skipped = map(parquet.metadata.row_group, range(self.row_groups.start))
+            start = 1 + sum(group.num_rows for group in skipped)
+            for batch in parquet.iter_batches(rows, self.row_groups):
                 columns = [
                     cells.dictionary_encode() if name in self._categorical else cells
                     for name, cells in zip(batch.schema.names, pa.table(batch).columns, strict=True)

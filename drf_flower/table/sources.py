@@ -28,13 +28,23 @@ _NO_TABLES = {
 }
 
 
-def open_source(path: Path, reading: Reading, expected: Collection[str] = ()) -> Source:
-    """The file at `path`, under `reading`. Its header should hold the folded names `expected`."""
+def first_bytes(path: Path) -> bytes:
+    """Enough of the file at `path` to tell its format."""
     if not path.is_file():
         raise ValueError("this is not a file" if path.exists() else "there is no such file")
     with path.open("rb") as file:
-        start = file.read(1024)
-    if start.startswith(b"PAR1") and b"\0" in start:
+        return file.read(1024)
+
+
+def starts_as_parquet(start: bytes) -> bool:
+    """Whether these first bytes are Parquet's, and not text that begins with the same letters."""
+    return start.startswith(b"PAR1") and b"\0" in start
+
+
+def open_source(path: Path, reading: Reading, expected: Collection[str] = ()) -> Source:
+    """The file at `path`, under `reading`. Its header should hold the folded names `expected`."""
+    start = first_bytes(path)
+    if starts_as_parquet(start):
         return ParquetSource(path)
     if start.startswith(WORKBOOK_STARTS):
         return SheetSource(path, reading, expected)
