@@ -45,10 +45,10 @@ def choose_bins(worker: Worker, rows: Selection, max_bins: int | None, together:
     If `together`, all ranks pass the same rows, and each `worker` takes its share of the columns.
     """
     schema, (sample, rare) = rows.source.schema, _sample(rows)
-    mine = worker.ranks.mine(len(schema.columns)) if together else range(len(schema.columns))
+    own = worker.ranks.own_share(len(schema.columns)) if together else range(len(schema.columns))
     step, edges = max(worker.threads, _CELLS_AT_ONCE // len(sample.numbers)), [np.empty(0)]
-    for first in range(0, len(mine), step):
-        columns = mine[first : first + step]
+    for first in range(0, len(own), step):
+        columns = own[first : first + step]
         values = sample.load(worker, columns)
         with worker.phase("bin"):
             part = replace(schema, columns=schema.columns[columns.start : columns.stop])
@@ -62,7 +62,7 @@ def choose_bins(worker: Worker, rows: Selection, max_bins: int | None, together:
     return bins
 
 
-def _fill(worker: Worker, rows: Selection, bins: Bins, codes: Array, first_row: int) -> None:
+def _bin_into(worker: Worker, rows: Selection, bins: Bins, codes: Array, first_row: int) -> None:
     done = 0
     for block in rows.blocks(scale=1 + worker.threads // 8):
         values = block.load(worker)
@@ -75,7 +75,7 @@ def _fill(worker: Worker, rows: Selection, bins: Bins, codes: Array, first_row: 
 def bin_alone(worker: Worker, rows: Selection, bins: Bins) -> BinnedRows:
     """The `rows` under `bins`, loaded and binned by this `worker` alone."""
     codes = np.empty((len(bins.edges), len(rows.numbers)), np.uint8)
-    _fill(worker, rows, bins, codes, 0)
+    _bin_into(worker, rows, bins, codes, 0)
     return BinnedRows(rows.source.schema, bins, codes, rows.targets())
 
 
@@ -85,9 +85,9 @@ def bin_together(
 ) -> Iterator[BinnedRows]:
     """All `rows` in up to `max_bins` bins, once on each host. Each `worker` bins only its share."""
     ranks, bins = worker.ranks, choose_bins(worker, rows, max_bins, together=True)
-    mine = ranks.mine(len(rows.numbers))
-    with ranks.host_bytes((len(bins.edges), len(rows.numbers))) as codes:
-        _fill(worker, rows.part(mine), bins, codes, mine.start)
+    own = ranks.own_share(len(rows.numbers))
+    with ranks.host_array((len(bins.edges), len(rows.numbers))) as codes:
+        _bin_into(worker, rows.part(own), bins, codes, own.start)
         with worker.phase("bin"):
-            ranks.complete(codes)
+            ranks.join_parts(codes)
         yield BinnedRows(rows.source.schema, bins, codes, rows.targets())

@@ -81,8 +81,8 @@ class StoredTrees(msgspec.Struct):
         self.stretches.append((start, start + len(forest.trees)))
         save_forest(forest, self._path(*self.stretches[-1]))
 
-    def learn_from(self, ranks: Ranks) -> None:
-        """Add what the other `ranks` have put."""
+    def join_across(self, ranks: Ranks) -> None:
+        """Add the stretches that the other `ranks` have put."""
         lists = ranks.gather(self.stretches, list[tuple[int, int]])
         self.stretches = sorted({stretch for sent in lists for stretch in sent})
 
@@ -116,7 +116,7 @@ class Checkpoint:
     ) -> None:
         self._folder, self._seconds = folder, seconds
         contents = self._open(_Manifest(VERSION, job, sites)) if job else None
-        self.sites, names = ranks.from_first(contents, tuple[int, list[str]])
+        self.sites, names = ranks.broadcast(contents, tuple[int, list[str]])
         self._files = [match for match in map(_TREE_FILE.fullmatch, names) if match]
         self.n_trees = sum(int(file[3]) - int(file[2]) for file in self._files)
 

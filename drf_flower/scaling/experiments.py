@@ -64,17 +64,15 @@ class ExperimentRun:
         self._training_rows, self._test_rows = order[: n_rows * 3 // 4], order[n_rows * 3 // 4 :]
         self._test_rows.sort()
 
-    def run(self) -> None:
-        """Train and score all of the experiment's forests."""
+    def train_and_score(self) -> None:
+        """Do so for all of the experiment's forests."""
         experiment = self.experiment
         if experiment.name == "laws":
             self.laws = self._laws()
         elif experiment.name == "imbalance":
-            mu_data, mu_partition = (
-                map(float, experiment.mu_data),
-                map(float, experiment.mu_partition),
-            )
-            self.cells = walk_grid(list(mu_data), list(mu_partition), self._score_cell)
+            mu_data = [float(mu) for mu in experiment.mu_data]
+            mu_partition = [float(mu) for mu in experiment.mu_partition]
+            self.cells = walk_grid(mu_data, mu_partition, self._score_cell)
         else:
             factor = self.n_sites if experiment.name == "weak" else 1
             self._train("forest", self.study.n_trees * factor)
@@ -132,8 +130,8 @@ class ExperimentRun:
         if data_mode == "shared":
             self.model = grower.on_shared(rows)
         elif data_mode == "joint":
-            mine = worker.ranks.mine(n_rows)
-            self.model = grower.on_joint(RankRows(worker, rows.part(mine), study.seed))
+            own = worker.ranks.own_share(n_rows)
+            self.model = grower.on_joint(RankRows(worker, rows.part(own), study.seed))
         else:
             seed = derive_seed("partition", study.seed)
             if mu == math.inf:
@@ -164,7 +162,7 @@ class ExperimentRun:
 
     def _score_own_rows(self, whole: Forest, block: Selection) -> Array:
         worker = self._worker
-        values = block.part(worker.ranks.mine(len(block.numbers))).load(worker)
+        values = block.part(worker.ranks.own_share(len(block.numbers))).load(worker)
         with worker.phase("predict"):
             outputs = whole.outputs(values, worker.threads)
         return np.concatenate(worker.ranks.gather_arrays(outputs)).reshape(-1, *outputs.shape[1:])

@@ -31,12 +31,12 @@ _WARM_UP_ROWS = 64  # enough for a tree to split
 
 def _warm_up(study: Study, experiment: Experiment, source: Source, n_rows: int) -> None:
     """Load or compile the kernels, so that no phase's time holds that."""
-    alone, one_tree = (
-        Worker(Ranks(load_mpi().COMM_SELF), 1),
-        dataclasses.replace(study, n_estimators=1),
-    )
+    alone = Worker(Ranks(load_mpi().COMM_SELF), 1)
+    one_tree = dataclasses.replace(study, n_estimators=1)
     plain = replace(experiment, name="strong", inference="model")
-    ExperimentRun(alone, one_tree, plain, source, min(n_rows, _WARM_UP_ROWS), None).run()
+    ExperimentRun(
+        alone, one_tree, plain, source, min(n_rows, _WARM_UP_ROWS), None
+    ).train_and_score()
 
 
 def _identity(study: Study, experiment: Experiment, source: Source) -> JobIdentity:
@@ -72,17 +72,17 @@ def _versions() -> dict[str, str]:
 
 
 def _results(
-    done: ExperimentRun, dataset: str, ranks: list[RankCosts], resumed_trees: int, notes: list[str]
+    run: ExperimentRun, dataset: str, ranks: list[RankCosts], resumed_trees: int, notes: list[str]
 ) -> Results:
-    """What a run that is `done` found. docs/mpi.md lists the keys in `extra`."""
-    tally, classes, scores = done.tally, done.model.schema.classes, done.tally.metrics()
-    methods = {"global": MethodResult(tally=tally, trees=done.model.n_trees)}
-    if done.local_scores:
-        methods["local (mean)"] = MethodResult(scores=done.local_scores)
-    if len(done.cells) > 1:  # no single forest stands for a grid
+    """What a finished `run` found. docs/mpi.md lists the keys in `extra`."""
+    tally, classes, scores = run.tally, run.model.schema.classes, run.tally.metrics()
+    methods = {"global": MethodResult(tally=tally, trees=run.model.n_trees)}
+    if run.local_scores:
+        methods["local (mean)"] = MethodResult(scores=run.local_scores)
+    if len(run.cells) > 1:  # no single forest stands for a grid
         methods = {}
-    figures = law_figures(done.laws, tally.headline_metric)
-    figures += cell_figures(done.cells, classes) if done.cells else []
+    figures = law_figures(run.laws, tally.headline_metric)
+    figures += cell_figures(run.cells, classes) if run.cells else []
     extra: dict[str, object] = {
         **{key: scores[key] for key in ("accuracy", "rmse", "r2") if key in scores},
         "train_seconds": cost_of(ranks, *TRAINING_PHASES).seconds,
@@ -93,21 +93,21 @@ def _results(
         "ranks": ranks,
         "versions": _versions(),
         "resumed_trees": resumed_trees,
-        "trees": done.model.n_trees,
+        "trees": run.model.n_trees,
         "scores": scores,
-        "local_scores": done.local_scores,
+        "local_scores": run.local_scores,
         "confusion": confusion_of(tally),
-        "laws": done.laws,
-        "cells": done.cells,
+        "laws": run.laws,
+        "cells": run.cells,
     }
     return Results(
-        title=f"{TITLES[done.experiment.name]}: {dataset}",
+        title=f"{TITLES[run.experiment.name]}: {dataset}",
         methods=methods,
         chosen="global" if methods else None,
         classes=classes,
         figures=[*figures, phase_table(ranks)],
         notes=notes,
-        settings=as_settings(done.study, done.experiment) | {"ranks": len(ranks)},
+        settings=as_settings(run.study, run.experiment) | {"ranks": len(ranks)},
         extra=msgspec.to_builtins(extra),
     )
 
@@ -145,19 +145,19 @@ class Job:
         worker.say(
             f"ranks: {ranks.size}, hosts: {ranks.count_hosts()}, threads on rank 0: {threads}"
         )
-        work, dataset, notes = self._train(worker, study)
-        if experiment.data_mode == "partitioned" and work.model.n_trees < work.n_sites:
+        run, dataset, notes = self._train(worker, study)
+        if experiment.data_mode == "partitioned" and run.model.n_trees < run.n_sites:
             notes.append("There are fewer trees than sites, so some sites' rows are not used.")
             worker.say(notes[-1])
         forests = {}
-        if self.save_model and len(work.cells) <= 1:
+        if self.save_model and len(run.cells) <= 1:
             with worker.phase("save"):
-                forests["global"] = work.model.whole(everywhere=False)
+                forests["global"] = run.model.whole(everywhere=False)
         costs = RankCosts(platform.node(), threads, worker.phases)
         all_costs = ranks.gather(costs, RankCosts, everywhere=False)
         if ranks.rank:
             return None
-        results = _results(work, dataset, all_costs, self._checkpoint.n_trees, notes)
+        results = _results(run, dataset, all_costs, self._checkpoint.n_trees, notes)
         return runner.Trained(results=results, forests=forests)
 
     def _train(self, worker: Worker, study: Study) -> tuple[ExperimentRun, str, list[str]]:
@@ -180,10 +180,10 @@ class Job:
             self._checkpoint = Checkpoint(ranks, out / "checkpoint", identity, sites, seconds)
             if n_resumed := self._checkpoint.n_trees:
                 notes.append(f"Resumed with {n_resumed:,} trees, whose time is not counted.")
-            work = ExperimentRun(worker, study, experiment, source, n_rows, self._checkpoint)
+            run = ExperimentRun(worker, study, experiment, source, n_rows, self._checkpoint)
             for note in notes:
                 worker.say(note)
             _warm_up(study, experiment, source, n_rows)
             ranks.comm.Barrier()
-            work.run()
-        return work, f"{name}{n_rows:,} × {len(source.schema.columns):,}", notes
+            run.train_and_score()
+        return run, f"{name}{n_rows:,} × {len(source.schema.columns):,}", notes

@@ -88,7 +88,7 @@ def interpret(name: str, given: dict[str, Any]) -> tuple[Study, Experiment]:
     for option, (least, most) in _LIMITS.items():
         if option in given:
             check_count(f"--{OPTIONS[option].keys[0]}", given[option], least, most)
-    settings = {"random_state": 0, "data_mode": "shared", "inference": "voting", **given}
+    settings = {"random_state": 0, "inference": "voting", **given}
     chosen = take(settings, ("dataset", *Experiment.__struct_fields__))
     study = Study.of(METHOD_OF[chosen["data_mode"]], **settings)
     chosen |= _source(chosen, study) | (_grid(chosen) if name == "imbalance" else {})

@@ -59,11 +59,11 @@ class _RankPart(msgspec.Struct):
 def parse_file(worker: Worker, path: Path, reading: Reading, folder: Path) -> ParsedFile:
     """Parse the file at `path` under `reading`, into a new `folder`. Every `worker` must call."""
     ranks = worker.ranks
-    n_groups = ranks.from_first(None if ranks.rank else count_row_groups(path), int)
+    n_groups = ranks.broadcast(None if ranks.rank else count_row_groups(path), int)
     _make_shared_folder(ranks, folder)
     if (n_readers := min(n_groups, ranks.size)) > 1:
         worker.say(f"reading {n_groups:,} row groups on {n_readers} ranks")
-        own = ranks.mine(n_groups)
+        own = ranks.own_share(n_groups)
         try:
             return _parse(ranks, lambda: read_row_groups(path, reading, own) if own else (), folder)
         except ValueError:
@@ -131,7 +131,7 @@ def _agree_columns(ranks: Ranks, read: ReadOwnBlocks) -> tuple[Column, ...]:
             join_categories(name, same, one_table=True) if same[0].kind == "category" else same[0]
             for name, same in by_name.items()
         )
-    agreed: tuple[Column, ...] = ranks.from_first(joined, tuple[Column, ...])
+    agreed: tuple[Column, ...] = ranks.broadcast(joined, tuple[Column, ...])
     return agreed
 
 

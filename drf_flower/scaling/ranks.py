@@ -67,7 +67,7 @@ class Ranks:
         self.size: int = comm.size
         self.bytes_sent = 0
 
-    def mine(self, n_items: int) -> range:
+    def own_share(self, n_items: int) -> range:
         """This rank's stretch of `n_items`."""
         return share(n_items, self.rank, self.size)
 
@@ -105,7 +105,7 @@ class Ranks:
             records.append(unpack(from_tensors(tensors), record_type))
         return records
 
-    def from_first(self, record: object, record_type: Any) -> Any:
+    def broadcast(self, record: object, record_type: Any) -> Any:
         """Rank 0's `record`, of `record_type`, on every rank."""
         return self.gather(None if self.rank else record, record_type | None)[0]
 
@@ -142,12 +142,12 @@ class Ranks:
     def fair_threads(self) -> int:
         """This rank's cores, divided among the ranks that may also run on them."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        rivals = sum(bool(cores & other) for other in self.host.gather(cores, set[int]))
-        return max(1, count_threads(-1) // rivals)
+        sharers = sum(bool(cores & other) for other in self.host.gather(cores, set[int]))
+        return max(1, count_threads(-1) // sharers)
 
     @contextmanager
-    def host_bytes(self, shape: tuple[int, int]) -> Iterator[Array]:
-        """One array of this `shape` for a host's ranks. Each fills a part and calls `complete`."""
+    def host_array(self, shape: tuple[int, int]) -> Iterator[Array]:
+        """One byte array of this `shape` a host. Each rank fills a part and calls `join_parts`."""
         host, size = self.host, shape[0] * shape[1]
         if host.size == 1:
             yield np.zeros(shape, np.uint8)
@@ -160,19 +160,20 @@ class Ranks:
             )
         window = load_mpi().Win.Allocate_shared(0 if host.rank else size, comm=host.comm)
         array = np.frombuffer(window.Shared_query(0)[0], np.uint8, size)
-        if host.size < self.size:  # `complete` sums over hosts, so unfilled parts must be zero
-            part = host.mine(size)
+        if host.size < self.size:  # `join_parts` sums over hosts, so unfilled parts must be zero
+            part = host.own_share(size)
             array[part.start : part.stop] = 0
         window.Fence()
         yield array.reshape(shape)
         window.Free()  # not after an error, since it waits for all ranks
 
-    def complete(self, array: Array) -> None:
-        """Wait for all parts of an `array` from `host_bytes`, and fetch those of other hosts."""
+    def join_parts(self, array: Array) -> None:
+        """Wait for all parts of an `array` from `host_array`, and fetch those of other hosts."""
         self.host.comm.Barrier()
         if self.host.size < self.size:
-            firsts = Ranks(self.comm.Split(int(self.host.rank > 0)))
+            # Each host's first rank sums its array with the others'. All ranks must call Split.
+            leaders = Ranks(self.comm.Split(int(self.host.rank > 0)))
             if self.host.rank == 0:
-                self.bytes_sent += firsts.add_up(array).nbytes
-            firsts.comm.Free()
+                self.bytes_sent += leaders.add_up(array).nbytes
+            leaders.comm.Free()
             self.host.comm.Barrier()

@@ -116,12 +116,10 @@ def _series(run: _SavedRun) -> Hashable:
     """Runs with the same key share their tables and plots."""
     varied = ("seed", "ranks", "inference", "mu_data", "mu_partition")
     fixed = {key: value for key, value in run.settings.items() if key not in varied}
-    # Partitioned forests differ with the rank count, which only strong and weak runs show.
-    hidden = (fixed["experiment"], fixed["data"]) == (
-        "laws",
-        "partitioned",
-    ) and "sites" not in fixed
-    return msgspec.json.encode(fixed, order="sorted"), run.dataset, hidden and len(run.ranks)
+    # Partitioned forests differ with the number of sites, for which the laws have no column.
+    if fixed["experiment"] == "laws" and fixed["data"] == "partitioned" and "sites" not in fixed:
+        fixed["ranks"] = len(run.ranks)
+    return msgspec.json.encode(fixed, order="sorted"), run.dataset
 
 
 def _describe(run: _SavedRun) -> str:

@@ -146,7 +146,7 @@ def _open_table(
     if ranks.rank == 0:
         schema, targets = _with_targets(parsed.schema, parsed.y, task)
         np.save(targets_path, targets)
-    schema, paths = ranks.from_first(schema, Schema), parsed.block_paths
+    schema, paths = ranks.broadcast(schema, Schema), parsed.block_paths
     source = BlockSource(schema, _mapped(targets_path), parsed.starts, lambda n: _mapped(paths[n]))
     return source, parsed.notes
 

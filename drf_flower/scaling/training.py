@@ -1,5 +1,6 @@
 """Growing one forest on shared, partitioned or joint data."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,6 @@ import msgspec
 from drf_flower.checks import check_count
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.model import Federation, Forest
-from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.limits import MAX_TREES
 from drf_flower.scaling.binning import bin_alone, bin_together, choose_bins
@@ -53,10 +53,10 @@ class ForestGrower(msgspec.Struct):
         """Every tree learns from all `rows`, which are the same on every rank."""
         ranks, missing = self.worker.ranks, self._missing(range(self.n_trees))
         if missing:
-            indices = [missing[at] for at in ranks.mine(len(missing))]
+            indices = [missing[at] for at in ranks.own_share(len(missing))]
             with bin_together(self.worker, rows, self.study.tree.max_bins) as table:
-                self._grow(indices, self._grower(table, ""), self.worker.threads)
-        return self._finished(None, self.study.tree)
+                self._grow_on(table, indices, site="")
+        return self._finished(None)
 
     def on_partitioned(self, rows_of: Callable[[int], Selection]) -> DistributedForest:
         """Each site's trees learn from `rows_of` that site alone."""
@@ -67,18 +67,18 @@ class ForestGrower(msgspec.Struct):
                     raise ValueError(f"site {site} gets no rows: use fewer sites, or more rows")
                 bins = choose_bins(self.worker, rows, self.study.tree.max_bins, together=False)
                 table = bin_alone(self.worker, rows, bins)
-                self._grow(missing, self._grower(table, str(site)), self.worker.threads)
-                del table
+                self._grow_on(table, missing, str(site))
+                del table  # before the next site's rows are loaded
         sites = range(self.n_sites)
         counts = tuple(len(share(self.n_trees, site, self.n_sites)) for site in sites)
         record = Federation("all", tuple(map(str, sites)), trees_per_site=counts)
-        return self._finished(record, self.study.tree)
+        return self._finished(record)
 
     def on_joint(self, rows: RankRows) -> DistributedForest:
         """All ranks grow all trees together, each from its own `rows`."""
         if missing := self._missing(range(self.n_trees)):
-            self._grow(missing, joint_grower(self.worker, self.study, rows), 1, in_step=True)
-        return self._finished(Federation("joint"), self.study.tree)
+            self._grow(missing, joint_grower(self.worker, self.study, rows), in_step=True)
+        return self._finished(Federation("joint"))
 
     def _own_sites(self) -> dict[int, range]:
         """The indices of the trees of each of this rank's sites that has any."""
@@ -88,18 +88,23 @@ class ForestGrower(msgspec.Struct):
     def _missing(self, indices: range) -> list[int]:
         return sorted(set(indices) - (self.stored.indices() if self.stored else set()))
 
-    def _grower(self, table: BinnedRows, site: str) -> Grow:
-        return lambda indices: grow_trees(
-            table, self.study.tree, indices, self.study.seed, site=site, n_jobs=self.worker.threads
-        )
+    def _grow_on(self, table: BinnedRows, indices: Sequence[int], site: str) -> None:
+        study, threads = self.study, self.worker.threads
 
-    def _grow(self, indices: Sequence[int], grow: Grow, least: int, in_step: bool = False) -> None:
-        """Grow trees in batches of about a checkpoint's length, each a multiple of `least`.
+        def grow(batch: range) -> Trees:
+            return grow_trees(table, study.tree, batch, study.seed, site=site, n_jobs=threads)
 
-        Ranks that are `in_step` grow the same batches, which rank 0 sizes and saves.
+        self._grow(indices, grow)
+
+    def _grow(self, indices: Sequence[int], grow: Grow, in_step: bool = False) -> None:
+        """Grow trees in batches that each last about as long as the time between checkpoints.
+
+        A batch is whole rounds of one tree a thread. Ranks that are `in_step` instead grow the same
+        batches together, of any size, which rank 0 chooses and saves.
         """
         worker, stored, done = self.worker, self.stored, 0
-        size = least if stored else len(indices)
+        round_trees = 1 if in_step else worker.threads
+        size = round_trees if stored else len(indices)
         while done < len(indices):
             start = indices[done]
             # A batch ends where a resumed job's indices skip a stored tree.
@@ -108,9 +113,9 @@ class ForestGrower(msgspec.Struct):
             with worker.phase("grow"):
                 self._grown[start] = grow(range(start, start + count))
             if stored:
-                per_round = (time.perf_counter() - started) / -(-count // least)
-                size = least * max(1, int(stored.seconds / per_round))
-                size = worker.ranks.from_first(size, int) if in_step else size
+                round_seconds = (time.perf_counter() - started) / math.ceil(count / round_trees)
+                size = round_trees * max(1, int(stored.seconds / round_seconds))
+                size = worker.ranks.broadcast(size, int) if in_step else size
                 if not (in_step and worker.ranks.rank):
                     with worker.phase("checkpoint"):
                         stored.put(start, Forest.averaging(self.schema, self._grown[start]))
@@ -128,12 +133,12 @@ class ForestGrower(msgspec.Struct):
             return self.stored.take(wanted)
         return parts[0] if len(parts) == 1 else Trees.join(parts)
 
-    def _finished(self, record: Federation | None, settings: TreeSettings) -> DistributedForest:
+    def _finished(self, record: Federation | None) -> DistributedForest:
         if self.stored:
             with self.worker.phase("checkpoint"):
-                self.stored.learn_from(self.worker.ranks)
+                self.stored.join_across(self.worker.ranks)
         with self.worker.phase("grow"):
             parts = {trees.start: self._trees(trees) for trees in self._own_sites().values()}
         self._grown.clear()
-        blank = Forest.averaging(self.schema, Trees.none(), record, settings)
+        blank = Forest.averaging(self.schema, Trees.none(), record, self.study.tree)
         return DistributedForest(self.worker, blank, parts, self.n_trees)
