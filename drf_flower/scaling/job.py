@@ -34,9 +34,8 @@ def _warm_up(study: Study, experiment: Experiment, source: Source, n_rows: int) 
     alone = Worker(Ranks(load_mpi().COMM_SELF), 1)
     one_tree = dataclasses.replace(study, n_estimators=1)
     plain = replace(experiment, name="strong", inference="model")
-    ExperimentRun(
-        alone, one_tree, plain, source, min(n_rows, _WARM_UP_ROWS), None
-    ).train_and_score()
+    run = ExperimentRun(alone, one_tree, plain, source, min(n_rows, _WARM_UP_ROWS), None)
+    run.train_and_score()
 
 
 def _identity(study: Study, experiment: Experiment, source: Source) -> JobIdentity:
