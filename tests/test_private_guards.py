@@ -29,7 +29,7 @@ from drf_flower.methods import METHODS
 from drf_flower.methods.merge.messages import Grow
 from drf_flower.methods.private import Noisy, Release, ReleaseShare
 from drf_flower.privacy import noise, releases
-from drf_flower.privacy.guided import guided_trees
+from drf_flower.privacy.guided import focused, guided_trees
 from drf_flower.privacy.releases import PublicRows, Query, exact_sums
 from drf_flower.privacy.sample import PublicTable
 from drf_flower.privacy.sketch import blind_sketch, ladders, one_leaf
@@ -245,6 +245,27 @@ def test_the_walk_agrees_with_the_predictor(seed, n_leaves, n_rows):
     expected = sum_by_leaf(PUBLIC, trees, values, np.ones((n_rows, 1), np.int64), labels)
     sums = exact_sums(PublicRows.of(PUBLIC, values, labels), Query(trees, 1.0))
     assert np.array_equal(sums, expected) and set(trees.leaf_counts) == {n_leaves}
+
+
+def test_focused_trees_favour_a_telling_column_and_rule_out_none():
+    blind = blind_sketch(Schema.infer(np.eye(4), [0, 1, 0, 1]), 1)
+    assert len(set(focused(blind).column_odds)) == 1
+    telling = blind._replace(below=[blind.below[0] ** [1, 4], *blind.below[1:]])
+
+    def stumps_by_column(sketch):
+        trees = guided_trees(sketch, 1000, 2, np.random.default_rng(0))[0]
+        return np.bincount(trees.cut_features[(trees.nodes[::3] - 1) // 2])
+
+    plain, keen = stumps_by_column(telling), stumps_by_column(focused(telling))
+    assert keen[0] > 1.5 * plain[0] and len(keen) == 4 and keen.min() > 20
+
+
+@pytest.mark.parametrize(("n_classes", "n_trees"), [(7, 12), (8, 6)])
+def test_many_classes_get_fewer_trees_a_step(n_classes, n_trees):
+    X = np.random.default_rng(0).random((3000, 1))
+    y = (n_classes * X[:, 0]).astype(int)
+    model = federate([(X, y)], "private", epsilon=1, schema=Schema.infer(X, y))
+    assert model.n_estimators == 1 + 24 * n_trees and model.score(X, y) > 0.7
 
 
 def test_an_earlier_request_changes_no_sum(monkeypatch):

@@ -22,7 +22,7 @@ from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.trees import Trees
-from drf_flower.privacy.guided import guided_trees
+from drf_flower.privacy.guided import focused, guided_trees
 from drf_flower.privacy.releases import UNIT, Queries, Query, check_model_size, check_size
 from drf_flower.privacy.sketch import Sketch, by_tree, one_leaf, sketch
 from drf_flower.schema import Schema
@@ -43,6 +43,9 @@ _MOST_LEAVES = 24
 _MOST_TREES_A_STEP = 12
 _MOST_VALUES = 200_000
 _MOST_VALUES_A_ROW = 20
+# With many classes, drawing noise is most of a run's time. A step then has fewer trees, which make
+# up for it by favouring the columns that tell the classes apart.
+_MANY_CLASSES, _MOST_FOCUSED_TREES = 8, 6
 
 # Naive Bayes counts related columns several times over, so d one-column trees each get the weight
 # _START_WEIGHT / √d, and at most 1.
@@ -50,7 +53,7 @@ _START_WEIGHT = 1.3
 # Where rows dominate, a score is _RATE times the leaf's mean residual. Where noise dominates, it
 # moves by an amount in proportion to _NOISE_STEP. Larger values fit in fewer steps, and overshoot
 # or keep more noise. Both hold at the classes and strength below, and grow slowly with either.
-_RATE, _NOISE_STEP = 8.0, 0.45
+_RATE, _NOISE_STEP = 8.0, 0.3
 _USUAL_CLASSES, _USUAL_STRENGTH = 6, 10
 
 
@@ -106,9 +109,10 @@ def boost(
     n_leaves = round(np.clip(wanted_leaves, 2, _MOST_LEAVES))
     n_values = min(_MOST_VALUES, _MOST_VALUES_A_ROW * sketched.n_rows)
     affordable = n_values / (_STEPS * n_leaves * n_classes)
-    n_trees = (
-        size - len(model) if size else _STEPS * int(np.clip(affordable, 1, _MOST_TREES_A_STEP))
-    )
+    most_trees = _MOST_TREES_A_STEP
+    if n_classes >= _MANY_CLASSES:
+        most_trees, sketched = _MOST_FOCUSED_TREES, focused(sketched)
+    n_trees = size - len(model) if size else _STEPS * int(np.clip(affordable, 1, most_trees))
     n_steps = min(_STEPS, n_trees)
     step_rho = rho * (1 - sum(_SKETCH_PARTS)) / n_steps
     rate, noise_step = _step_sizes(n_classes, sketched.strength)
@@ -121,7 +125,6 @@ def boost(
         centred = yield Query(asked, step_rho, model=model or one_leaf(), bias=bias)
         sums = np.concatenate([_leaf_sums(table) for table in by_tree(trees, centred)])
         damping = expected_rows.sum(axis=1, keepdims=True) / rate + noise_damping
-        # A step's trees share one correction, and late steps take about half of it, to settle.
-        scores = sums / (damping * len(trees) * (1 + step / _STEPS))
+        scores = sums / (damping * len(trees))  # a step's trees share one correction
         model = Trees.join([model, _with_scores(trees, scores)])
     return Forest(schema, model, "softmax", bias)

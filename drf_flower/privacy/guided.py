@@ -32,6 +32,9 @@ _SIZE_BONUS = 1.1
 # A cut's place is the mean of two uniform draws, which favours the middle. A tree of fewer leaves
 # than this can afford a lopsided cut even less, and takes the mean of three.
 _FEW_LEAVES = 6
+# When cuts are focused, the average column earns these odds by what it tells alone. Every column
+# gets the base odds too, since some tell much only together.
+_EARNED_ODDS, _BASE_ODDS = 100, 100
 _NUMBERS_AT_ONCE = 2**22  # nodes × (columns + classes) of the trees that grow in step
 
 
@@ -62,16 +65,30 @@ class _Splits(NamedTuple):
     left_mass: Array
 
 
+def focused(sketched: Sketch) -> Sketch:
+    """`sketched`, with higher odds for a column the further one cut of it can part the classes."""
+    prior = sketched.prior
+    variances = (np.square(below - below @ prior[:, None]) @ prior for below in sketched.below)
+    spreads = np.sqrt([variance.max() for variance in variances])
+    earned = _EARNED_ODDS * spreads / max(spreads.mean(), 1e-9)
+    return sketched._replace(column_odds=_BASE_ODDS + earned.astype(int))
+
+
 def _choose_splits(
-    nodes: _Nodes, below: Array, firsts: Array, n_draws: int, rng: np.random.Generator
+    nodes: _Nodes,
+    below: Array,
+    firsts: Array,
+    odds: Array | int,
+    n_draws: int,
+    rng: np.random.Generator,
 ) -> _Splits:
     """The best of a few random cuts in each of `nodes`. Arrays here are candidates × nodes.
 
     `below` is the sketch's for all columns end to end, and `firsts` has where each starts. A cut's
-    place is the mean of `n_draws`.
+    column is drawn by its `odds`, and its place is the mean of `n_draws`.
     """
     each = np.arange(len(nodes.mass))
-    splittable = np.cumsum(nodes.stops - nodes.starts > 1, axis=1)
+    splittable = np.cumsum(odds * (nodes.stops - nodes.starts > 1), axis=1)
     ranks = rng.integers(splittable[:, -1], size=(_CANDIDATES, len(each)))
     columns = (splittable > ranks[..., None]).argmax(axis=-1)
     start, stop = nodes.starts[each, columns], nodes.stops[each, columns]
@@ -107,7 +124,9 @@ def _grow(
         parents = turns.reshape(-1, n_trees).argmin(axis=0) * n_trees + np.arange(n_trees)
         parents = parents[turns[parents] < np.inf]
         trees, split = parents % n_trees, nodes.take(parents)
-        gain, column, boundary, left_mass = _choose_splits(split, below, firsts, n_draws, rng)
+        gain, column, boundary, left_mass = _choose_splits(
+            split, below, firsts, sketched.column_odds, n_draws, rng
+        )
         sides = (2 * step + np.array([[1], [2]])) * n_trees + trees
         nodes.starts[sides], nodes.stops[sides] = split.starts, split.stops
         nodes.stops[sides[0], column] = nodes.starts[sides[1], column] = boundary

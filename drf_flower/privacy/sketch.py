@@ -71,6 +71,7 @@ class Sketch(NamedTuple):
         strength: How far the rows stand above the noise: rows / (noise × classes ** 1.5), for the
             noise of one count that took the whole budget. It sizes the trees.
         evidence: A tree for each column, whose leaves hold log likelihood ratios by class.
+        column_odds: Whole numbers, in proportion to which random cuts pick their columns.
     """
 
     n_rows: float
@@ -79,6 +80,7 @@ class Sketch(NamedTuple):
     below: list[Array]
     strength: float = 0.0
     evidence: Trees = Trees.none()
+    column_odds: Array | int = 1
 
 
 def _by_code(column: Column) -> bool:
