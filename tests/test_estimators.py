@@ -17,6 +17,7 @@ EXPECTED_FAILURES = {
         "a bootstrap draws other rows when rows are repeated; scikit-learn's forests fail it too"
     )
 }
+EXPECTED_FAILURES["check_sample_weight_equivalence_on_sparse_data"] = "as on dense data"
 
 
 def forest(n_estimators=15, **settings):
@@ -34,9 +35,10 @@ def test_scikit_learn_checks(estimator, check):
 @pytest.mark.parametrize("kind", [RandomForestClassifier, RandomForestRegressor])
 def test_the_docstring_lists_every_parameter_and_attribute(kind):
     X, _ = patients(50)
-    model = kind(1).fit(X, X.smoker * 1)
+    model = kind(40, oob_score=True, random_state=0).fit(X, X.smoker * 1)
     documented = set(re.findall(r"^(\w+) : ", kind.__doc__, re.MULTILINE))
-    assert documented == {*vars(model), "feature_importances_", "federation_"}
+    properties = {name for name in dir(kind) if isinstance(getattr(kind, name), property)}
+    assert documented == {name for name in {*vars(model), *properties} if name[0] != "_"}
 
 
 def test_pipeline_and_grid_search():
@@ -106,6 +108,19 @@ def test_every_parameter_changes_the_forest(setting):
         {"class_weight": {7: 1}},
         {"voting": "hard"},
         {"n_jobs": "all"},
+        {"criterion": "poisson"},
+        {"max_leaf_nodes": 1},
+        {"min_impurity_decrease": -1},
+        {"min_impurity_decrease": np.nan},
+        {"min_weight_fraction_leaf": 0.6},
+        {"monotonic_cst": [2] * 8},
+        {"monotonic_cst": {"x0": 1}},
+        {"monotonic_cst": [1]},
+        {"monotonic_cst": [1] * 8},  # of three classes
+        {"oob_score": "yes"},
+        {"oob_score": True, "bootstrap": False},
+        {"warm_start": "yes"},
+        {"verbose": -1},
     ],
     ids=str,
 )
@@ -293,6 +308,10 @@ def test_converted_forests_predict_the_same_next_to_thresholds(kind):
 
 
 def test_only_forests_convert():
-    for other in (ensemble.AdaBoostClassifier(n_estimators=2), ensemble.BaggingClassifier()):
+    for other in (
+        ensemble.AdaBoostClassifier(n_estimators=2),
+        ensemble.BaggingClassifier(),
+        forest(),
+    ):
         with pytest.raises(ValueError, match="RandomForest or ExtraTrees"):
             from_sklearn(other.fit(*blobs()))

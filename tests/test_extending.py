@@ -14,7 +14,7 @@ from wire import answer_in, reply
 from drf_flower import SitePolicy, federate, load
 from drf_flower.client import ForestClient
 from drf_flower.federation.protocol import Describe, Refusal, Sums
-from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.tree_settings import CONSTRAINTS, TreeSettings
 from drf_flower.local import make_sites
 from drf_flower.methods import METHODS
 from drf_flower.schema import Schema
@@ -88,7 +88,9 @@ def test_a_new_task_trains_by_every_method_and_is_saved(method, tmp_path):
 
 
 def test_federate_shows_every_tree_setting():
-    assert set(TreeSettings.__struct_fields__) <= set(inspect.signature(federate).parameters)
+    assert set(TreeSettings.__struct_fields__) - set(CONSTRAINTS) <= set(
+        inspect.signature(federate).parameters
+    )
 
 
 @pytest.mark.parametrize("method", ["all", "refit", "joint"])

@@ -15,7 +15,7 @@ import test_joint_kernels  # noqa: F401  (it adds its oracles)
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import WITH_ORACLE, oracle_for
-from scipy.special import ndtri
+from scipy.special import ndtri, xlogy
 from shapley_oracle import brute_force_shap
 from tables import blobs, contents
 
@@ -35,6 +35,7 @@ from drf_flower.forest.grower import partition
 from drf_flower.forest.growth import BinnedRows, grow_trees
 from drf_flower.forest.leaf_sums import sum_by_leaf
 from drf_flower.forest.model import Forest
+from drf_flower.forest.out_of_bag import predict_left_out
 from drf_flower.forest.rare import claim_edges, rare_rows
 from drf_flower.forest.sampling import draw_sample, plan_sampling
 from drf_flower.forest.sparse import SparseRows
@@ -73,6 +74,8 @@ def naive_uniform(seed, counter):
 def impurity(y, weights, criterion):
     if criterion == "squared_error":
         return weights @ (y - np.average(y, weights=weights)) ** 2
+    if criterion == "poisson":
+        return weights @ xlogy(y, y / np.average(y, weights=weights)) if y.any() else np.inf
     totals = np.bincount(y, weights)
     shares = totals[totals > 0] / weights.sum()
     return weights.sum() * (
@@ -209,6 +212,80 @@ def test_every_node_of_a_tree_is_what_its_rows_call_for(criterion, min_leaf, max
             assert leaf == pytest.approx(np.average(outcomes, axis=0, weights=weights[rows]))
     assert not queue and not table
     assert model.feature_importances_ == pytest.approx(gains / gains.sum())
+
+
+def naive_tree(X, y, weights, criterion, signs, max_leaves, min_weight):
+    """Each row's prediction by a tree that grows best first, and tries every cut."""
+
+    def mean(rows):
+        return np.average(y[rows], weights=weights[rows])
+
+    def splits(rows, least, greatest):
+        for x, sign in zip(X.T, signs, strict=True):
+            for cut, side in itertools.product(set(x[rows & (x >= 0)]), (False, True)):
+                left = rows & ((x <= cut) | (np.isnan(x) & side))
+                right = rows & ~left
+                if min(weights[left].sum(), weights[right].sum()) < min_weight:
+                    continue
+                bounds = [(least, greatest)] * 2
+                if sign and (x[right] >= 0).any():
+                    lower, upper = (mean(left), mean(right))[::sign]
+                    if not least <= lower <= upper <= greatest:
+                        continue
+                    halfway = (lower + upper) / 2
+                    bounds = [(least, halfway), (halfway, greatest)][::sign]
+                node = y[rows], weights[rows], criterion
+                if np.ptp(y[rows]) and (rest := remaining(left[rows], *node)) < np.inf:
+                    yield impurity(*node) - rest, [(left, *bounds[0]), (right, *bounds[1])]
+
+    leaves = [(np.ones(len(y), bool), -np.inf, np.inf)]
+    while len(leaves) < max_leaves:
+        found = [(*split, at) for at, leaf in enumerate(leaves) for split in splits(*leaf)]
+        if not found:
+            break
+        _, children, at = max(found, key=lambda split: split[0])
+        leaves[at : at + 1] = children
+    return sum(rows * np.clip(mean(rows), *bounds) for rows, *bounds in leaves)
+
+
+@oracle_for("forest.constraints", "cut_limits keeps_order clipped bound_children")
+@oracle_for("forest.frontier", "add_split take_best")
+@oracle_for("forest.grower", "_sum_counts _mean_target _clip_leaf _make_best_split")
+@oracle_for("forest.splitter", "_poisson_gain")
+@pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error", "poisson"])
+@pytest.mark.parametrize("signs", [(0, 0, 0), (1, -1, 0), (0, 1, 1)], ids=str)
+def test_a_constrained_tree_is_the_naive_one(criterion, signs):
+    rng = np.random.default_rng(sum(signs))
+    X = rng.integers(6, size=(150, 3)).astype(float)
+    y, weights = rng.poisson(1 + abs(X @ [1, -0.5, 0.3])), rng.integers(1, 1000, 150)
+    X[rng.random(X.shape) < 0.1] = np.nan
+    regression = criterion in ("squared_error", "poisson")
+    kind, y = (RandomForestRegressor, y) if regression else (RandomForestClassifier, 1 * (y > 2))
+    model = kind(1, criterion=criterion, max_features=None, bootstrap=False, random_state=0)
+    model.set_params(monotonic_cst=signs, max_leaf_nodes=12, min_weight_fraction_leaf=0.03)
+    model.fit(X, y, weights)
+    expected = naive_tree(X, y, weights, criterion, signs, 12, 0.03 * weights.sum())
+    predicted = model.predict(X) if regression else model.predict_proba(X)[:, 1]
+    assert predicted == pytest.approx(expected, abs=1e-6)
+
+
+@oracle_for("forest.out_of_bag", "_walk_left_out")
+def test_a_fresh_tree_predicts_the_rows_that_it_left_out():
+    X, y = blobs(150)
+    X[::7, 0], y, rows, seen = np.nan, y + 1.0, np.arange(0, 150, 2), []
+    schema = Schema.infer(X, y, "regression")
+    bins = find_bins(schema, X)
+    table = BinnedRows(schema, bins, bin_rows(bins, X), y)
+
+    def on_tree(_, tree):
+        seen.append((tree.space.sample[rows] > 0, predict_left_out(tree, table.codes, rows)))
+
+    trees = grow_trees(table, TreeSettings.of(Regression), range(2), 0, on_tree=on_tree)
+    for tree, (in_bag, predictions) in enumerate(seen):
+        leaves = trees.leaf_numbers()[[naive_leaf(trees, tree, row) for row in X[rows]]]
+        expected = np.where(in_bag, np.nan, trees.leaves.values[leaves])
+        assert np.array_equal(predictions, expected, equal_nan=True)
+    assert len(seen) == 2
 
 
 @oracle_for("forest.grower", "_find_split")

@@ -20,7 +20,7 @@ from study_files import SITES, clinic, draft, edit
 from drf_flower import Study
 from drf_flower.certificates import tls_key_path
 from drf_flower.cli.drafting import widened
-from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.tree_settings import CONSTRAINTS, TreeSettings
 from drf_flower.site_data import read_for_study
 from drf_flower.study_file import MethodEntry
 from drf_flower.toml_file import spell, spell_key
@@ -123,7 +123,9 @@ def test_only_what_is_agreed_changes_the_digest_in_python():
 
 
 def test_the_file_has_a_key_for_every_tree_setting():
-    assert set(TreeSettings.__struct_fields__) <= set(MethodEntry.__struct_fields__)
+    assert set(TreeSettings.__struct_fields__) - set(CONSTRAINTS) <= set(
+        MethodEntry.__struct_fields__
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The scikit-learn estimators."""
 
+from collections.abc import Callable
 from os import PathLike
 from typing import Any, Self, get_args
 
@@ -26,6 +27,7 @@ from drf_flower.tasks.task import Task
 class RandomForestClassifier(ClassifierMixin, ForestEstimator):  # type: ignore[misc]
     __doc__ = estimator_docs.CLASSIFIER
     _task = Classification
+    classes_: Array
 
     def __init__(
         self,
@@ -35,28 +37,42 @@ class RandomForestClassifier(ClassifierMixin, ForestEstimator):  # type: ignore[
         max_depth: int | None = None,
         min_samples_split: float = 2,
         min_samples_leaf: float = 1,
+        min_weight_fraction_leaf: float = 0.0,
         max_features: str | float | None = "sqrt",
+        max_leaf_nodes: int | None = None,
+        min_impurity_decrease: float = 0.0,
+        monotonic_cst: Any = None,
         bootstrap: bool = True,
+        oob_score: bool | Callable[[Array, Array], float] = False,
         max_samples: float | None = None,
         max_bins: int | None = None,
         class_weight: str | dict[Any, float] | None = None,
         voting: str = "soft",
         n_jobs: int | None = None,
         random_state: Any = None,
+        verbose: int = 0,
+        warm_start: bool = False,
     ) -> None:
         self.n_estimators = n_estimators
         self.criterion = criterion
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.max_features = max_features
+        self.max_leaf_nodes = max_leaf_nodes
+        self.min_impurity_decrease = min_impurity_decrease
+        self.monotonic_cst = monotonic_cst
         self.bootstrap = bootstrap
+        self.oob_score = oob_score
         self.max_samples = max_samples
         self.max_bins = max_bins
         self.class_weight = class_weight
         self.voting = voting
         self.n_jobs = n_jobs
         self.random_state = random_state
+        self.verbose = verbose
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Grow the forest on the table `X` and its labels `y`, and return self.
@@ -64,9 +80,17 @@ class RandomForestClassifier(ClassifierMixin, ForestEstimator):  # type: ignore[
         `sample_weight` has a weight for each row. A row of weight 0 is as if absent.
         """
         classes, codes = labels.factorize(y)
+        if self._is_warm:
+            classes, codes = self.classes_, self.forest_.schema.task.encode(y)
         task = Classification(tuple(classes.tolist()))
         self._adopt(self._grow(X, y, task, codes, sample_weight, parse_voting(self.voting)))
         self.classes_ = classes
+        if self.oob_score:
+            from sklearn.metrics import accuracy_score  # slow to import
+
+            self.oob_decision_function_, scored = self._out_of_bag(X, sample_weight)
+            winners = self.oob_decision_function_[scored].argmax(axis=1)
+            self._score_out_of_bag(accuracy_score, classes[codes[scored]], classes[winners])
         return self
 
     def _adopt(self, forest: Forest) -> Self:
@@ -123,24 +147,38 @@ class RandomForestRegressor(RegressorMixin, ForestEstimator):  # type: ignore[mi
         max_depth: int | None = None,
         min_samples_split: float = 2,
         min_samples_leaf: float = 1,
+        min_weight_fraction_leaf: float = 0.0,
         max_features: str | float | None = 1.0,
+        max_leaf_nodes: int | None = None,
+        min_impurity_decrease: float = 0.0,
+        monotonic_cst: Any = None,
         bootstrap: bool = True,
+        oob_score: bool | Callable[[Array, Array], float] = False,
         max_samples: float | None = None,
         max_bins: int | None = None,
         n_jobs: int | None = None,
         random_state: Any = None,
+        verbose: int = 0,
+        warm_start: bool = False,
     ) -> None:
         self.n_estimators = n_estimators
         self.criterion = criterion
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.max_features = max_features
+        self.max_leaf_nodes = max_leaf_nodes
+        self.min_impurity_decrease = min_impurity_decrease
+        self.monotonic_cst = monotonic_cst
         self.bootstrap = bootstrap
+        self.oob_score = oob_score
         self.max_samples = max_samples
         self.max_bins = max_bins
         self.n_jobs = n_jobs
         self.random_state = random_state
+        self.verbose = verbose
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Grow the forest on the table `X` and its numbers `y`, and return self.
@@ -148,7 +186,13 @@ class RandomForestRegressor(RegressorMixin, ForestEstimator):  # type: ignore[mi
         `sample_weight` has a weight for each row. A row of weight 0 is as if absent.
         """
         targets = labels.as_numbers(y)
-        return self._adopt(self._grow(X, y, Regression(), targets, sample_weight, "mean"))
+        self._adopt(self._grow(X, y, Regression(), targets, sample_weight, "mean"))
+        if self.oob_score:
+            from sklearn.metrics import r2_score
+
+            self.oob_prediction_, scored = self._out_of_bag(X, sample_weight)
+            self._score_out_of_bag(r2_score, targets[scored], self.oob_prediction_[scored])
+        return self
 
     def predict(self, X: Any) -> Array:
         """The mean of the trees' predictions for each row of `X`."""

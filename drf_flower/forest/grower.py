@@ -18,8 +18,11 @@ Two numbers often share an int64, as high << 32 | low, so that one load or addit
     a node's sample     channel << 32 | weight
     a histogram's cell  weight << 32 | distinct rows
 
-Nodes are made in depth-first order, with links to their children. A last pass puts them into the
-breadth-first order of trees.py, which needs no links.
+With a limit on its leaves, a tree grows best first. Step 3 then puts the split on the frontier in
+place of pushing the children, and whenever the stack is empty, the frontier's best split is made.
+
+Nodes are made with links to their children. A last pass puts them into the breadth-first order of
+trees.py, which needs no links.
 """
 
 from typing import NamedTuple
@@ -37,12 +40,16 @@ from drf_flower.compiled import (
     signed,
     unsigned,
 )
+from drf_flower.forest.constraints import Constraints, bound_children, clipped, cut_limits
+from drf_flower.forest.frontier import add_split, take_best
 from drf_flower.forest.splitter import (
     BIN_SHIFT,
     ENTROPY,
     LANE_SIZE,
+    LAST_BIN,
     LOW_HALF,
     MISSING,
+    POISSON,
     SQUARED_ERROR,
     Node,
     Search,
@@ -99,6 +106,8 @@ class Workspace(NamedTuple):
     stack: Array  # a waiting node's index, start and stop in `rows`, depth, and constant features
     # By node: its code, then a split's left child, or a leaf's first entry and number of entries.
     linked_nodes: Array
+    node_counts: Array  # by node, for leaves only: distinct rows and weight
+    node_impurities: Array  # likewise: weight × impurity, for regression
     leaf_columns: Array  # the leaves' entries, in the order in which they were made
     leaf_values: Array
 
@@ -111,6 +120,8 @@ class FinishedTree(NamedTuple):
     leaf_columns: Array
     leaf_values: Array
     gains: Array  # by feature
+    counts: Array  # for each leaf, with or without a row in the table, as in Workspace
+    impurities: Array
 
 
 def new_workspace(n_rows: int, n_features: int, width: int) -> tuple[Workspace, FinishedTree]:
@@ -129,11 +140,20 @@ def new_workspace(n_rows: int, n_features: int, width: int) -> tuple[Workspace, 
         keys=np.zeros(_RANKED_ROWS + KEYS_AT_ONCE, np.int16),
         stack=np.empty((n_rows + 1, 5), np.int32),
         linked_nodes=np.empty((2 * n_rows, 3), np.int32),
-        leaf_columns=np.empty(n_rows, np.int32),
-        leaf_values=np.empty(n_rows),
+        node_counts=np.empty((2 * n_rows, 2), np.int32),
+        node_impurities=np.empty(2 * n_rows),
+        leaf_columns=np.empty(2 * n_rows, np.int32),  # a clipped leaf of one row has two entries
+        leaf_values=np.empty(2 * n_rows),
     )
-    nodes, sizes, columns = (np.empty(size * n_rows, np.int32) for size in (2, 1, 1))
-    return space, FinishedTree(nodes, sizes, columns, np.empty(n_rows), np.empty(n_features))
+    return space, FinishedTree(
+        nodes=np.empty(2 * n_rows, np.int32),
+        leaf_sizes=np.empty(n_rows, np.int32),
+        leaf_columns=np.empty_like(space.leaf_columns),
+        leaf_values=np.empty_like(space.leaf_values),
+        gains=np.empty(n_features),
+        counts=np.empty((n_rows, 2), np.int32),
+        impurities=np.empty(n_rows),
+    )
 
 
 @inlined
@@ -192,7 +212,7 @@ def _count_classes(
     impurity = weight - purity / weight
     if rules.criterion == ENTROPY:
         impurity = weight * np.log(weight) - purity if n_channels == 2 else np.inf
-    node = Node(rules.criterion, rules.min_leaf, n_channels, len(rows), weight, 0.0, purity)
+    node = Node(rules.criterion, rules.min_leaf, n_channels, len(rows), weight, 0.0, 0.0, purity)
     return node, impurity if n_channels > 1 else 0.0
 
 
@@ -209,8 +229,27 @@ def _sum_targets(
         weight += row_weight
         amount += row_weight * target
         squares += row_weight * target * target
-    node = Node(rules.criterion, rules.min_leaf, 1, len(rows), weight, amount, 0.0)
+    node = Node(rules.criterion, rules.min_leaf, 1, len(rows), weight, centre, amount, 0.0)
     return node, squares - amount * amount / weight
+
+
+@inlined
+def _sum_counts(
+    data: TrainingSet, space: Workspace, rules: Rules, rows: Array
+) -> tuple[Node, float]:
+    """_sum_targets for the Poisson criterion, which changes if its targets are centred."""
+    weight, amount, varies = 0, 0.0, False
+    for at in range(len(rows)):
+        row_weight, target = space.sample[rows[at]], data.targets[rows[at]]
+        space.node_sample[at], space.amounts[at] = row_weight, row_weight * target
+        weight += row_weight
+        amount += row_weight * target
+        varies |= target != data.targets[rows[0]]
+    deviance = 0.0  # half of it, as scikit-learn counts
+    for at in range(len(rows) if varies else 0):
+        if space.amounts[at] > 0:
+            deviance += space.amounts[at] * np.log(data.targets[rows[at]] * weight / amount)
+    return Node(rules.criterion, rules.min_leaf, 1, len(rows), weight, 0.0, amount, 0.0), deviance
 
 
 @inlined
@@ -219,7 +258,7 @@ def _items_by_histogram(
 ) -> int:
     """Make one item of all rows that share a bin and a channel. Returns the number of items."""
     histogram, amount_histogram, width = space.histogram, space.amount_histogram, node.n_channels
-    regression = node.criterion == SQUARED_ERROR
+    regression = node.criterion >= SQUARED_ERROR
     # Rows take turns between two cells, or each addition in a run of equal values would wait for
     # the one before.
     if regression:
@@ -253,7 +292,7 @@ def _put_row(space: Workspace, search: Search, node: Node, at: int, code: int, r
     """Make the node's row number `at`, whose bin is `code`, the item number `rank`."""
     search.items[unsigned(rank)] = code << BIN_SHIFT | space.node_sample[at]
     search.rows_through[at] = at + 1
-    if node.criterion == SQUARED_ERROR:
+    if node.criterion >= SQUARED_ERROR:
         search.amounts[unsigned(rank)] = space.amounts[at]
 
 
@@ -328,6 +367,8 @@ def _find_split(
     space: Workspace,
     search: Search,
     rules: Rules,
+    constraints: Constraints | None,
+    node_index: int,
     node: Node,
     impurity: float,
     rows: Array,
@@ -370,7 +411,11 @@ def _find_split(
             n_items = _sorted_items(space, search, node, lane, n_bins, rows)
             if n_items:
                 varies = True
-                gain, below, above, side = best_cut(search, node, n_items, best)
+                if constraints is None:
+                    limits = None
+                else:
+                    limits = cut_limits(constraints, node_index, feature, node.centre)
+                gain, below, above, side = best_cut(search, node, limits, n_items, best)
                 if below >= 0:
                     best, best_feature, best_lane = gain, feature, index
                     best_below, best_above, best_side = below, above, side
@@ -409,16 +454,14 @@ def partition(lane: Array, rows: Array, spare: Array, last_left: int, missing_le
 
 
 @inlined
-def _write_leaf(
-    data: TrainingSet, space: Workspace, search: Search, node: Node, row: int, first: int
-) -> int:
+def _write_leaf(space: Workspace, search: Search, node: Node, first: int) -> int:
     """Write a leaf's mean, or its shares in class order, from entry `first` on.
 
-    `row` is the node's first, on which its targets were centred. Returns the number of entries.
+    Returns the number of entries.
     """
     columns, values = space.leaf_columns, space.leaf_values
-    if node.criterion == SQUARED_ERROR:
-        columns[first], values[first] = 0, data.targets[row] + node.amount / node.weight
+    if node.criterion >= SQUARED_ERROR:
+        columns[first], values[first] = 0, node.centre + node.amount / node.weight
         return 1
     for channel in range(node.n_channels):
         at, label = first + channel, space.class_of[channel]
@@ -430,12 +473,45 @@ def _write_leaf(
 
 
 @inlined
+def _mean_target(data: TrainingSet, space: Workspace, rows: Array) -> float:
+    """The mean target of `rows`, which for two classes is the share of the second."""
+    weight, amount = 0, 0.0
+    for row in rows:
+        packed = space.sample[row]
+        weight += packed & LOW_HALF
+        amount += (packed & LOW_HALF) * (data.targets[row] if len(data.targets) else packed >> 32)
+    return amount / weight
+
+
+@inlined
+def _clip_leaf(
+    space: Workspace, search: Search, node: Node, bounds: Array, at: int, first: int
+) -> None:
+    """Move the leaf `at` within its `bounds`. Its entries, if it has any, start at `first`."""
+    linked, columns, values = space.linked_nodes[at], space.leaf_columns, space.leaf_values
+    if node.criterion >= SQUARED_ERROR:
+        values[first] = clipped(bounds, at, values[first])
+    else:
+        share = search.totals[1] / node.weight  # with other than two classes, no bound is finite
+        allowed = clipped(bounds, at, share)
+        if allowed != share:
+            linked[0], linked[1], linked[2] = 0, first, 2
+            columns[first], values[first] = 0, np.float32(1 - allowed)
+            columns[first + 1], values[first + 1] = 1, np.float32(allowed)
+
+
+@inlined
 def _breadth_first(space: Workspace, finished: FinishedTree, n_nodes: int) -> tuple[int, int, int]:
     """Copy the linked nodes into `finished`. Returns the counts of nodes, leaves and entries."""
     nodes = finished.nodes  # beyond `at`, it is the queue: indices of linked nodes that wait
     nodes[0], queued, n_leaves, n_entries = 0, 1, 0, 0
     for at in range(n_nodes):
-        linked = space.linked_nodes[nodes[at]]
+        index, leaf = unsigned(nodes[at]), unsigned(at - queued // 2)
+        linked = space.linked_nodes[index]
+        # A split's entries are overwritten by the next leaf's, which spares a branch.
+        finished.counts[leaf, 0] = space.node_counts[index, 0]
+        finished.counts[leaf, 1] = space.node_counts[index, 1]
+        finished.impurities[leaf] = space.node_impurities[index]
         nodes[at] = linked[0]
         if linked[0] > 0:
             nodes[queued], nodes[queued + 1] = linked[1], linked[1] + 1
@@ -458,10 +534,37 @@ def _push(stack: Array, top: int, fields: tuple[int, int, int, int, int]) -> int
     return top + 1
 
 
+@inlined
+def _make_best_split(
+    space: Workspace,
+    constraints: Constraints,
+    rules: Rules,
+    n_found: int,
+    n_nodes: int,
+    gains: Array,
+) -> tuple[int, int]:
+    """Push the children of the best of `n_found` splits on the empty stack, and add up its gain.
+
+    In a tree that has all its leaves, the node itself is pushed again, as too deep to split.
+    Returns the stack's top, and the tree's new number of nodes.
+    """
+    at = take_best(constraints.frontier, n_found)
+    split, left = constraints.frontier.splits[at], signed(space.linked_nodes[at, 1])
+    start, middle, stop = signed(split[1]), signed(split[2]), signed(split[3])
+    depth = signed(split[4])
+    if n_nodes // 2 + 1 >= constraints.max_leaves:
+        return _push(space.stack, signed(0), (signed(at), start, stop, rules.max_depth, 0)), n_nodes
+    gains[split[0]] += max(constraints.frontier.gains[at], 0.0)
+    # Other branches have since reordered the features, so none is known to be constant.
+    top = _push(space.stack, signed(0), (left + 1, middle, stop, depth + 1, 0))
+    return _push(space.stack, top, (left, start, middle, depth + 1, 0)), n_nodes + 2
+
+
 @kernel
 def grow_tree(
     data: TrainingSet,
     rules: Rules,
+    constraints: Constraints | None,
     seed: int,
     space: Workspace,
     search: Search,
@@ -472,6 +575,7 @@ def grow_tree(
     Args:
         data: The binned table.
         rules: When to stop, and how to score cuts.
+        constraints: Any others. The Poisson criterion needs some, if only idle ones.
         seed: Of the features that each node draws.
         space: Memory from `new_workspace`, with this tree's sample and order of features.
         search: Memory from `new_search`.
@@ -486,35 +590,71 @@ def grow_tree(
         n_rows += space.sample[row] & LOW_HALF > 0
     for feature in range(len(finished.gains)):
         finished.gains[feature] = 0.0
-    stack, regression = space.stack, rules.criterion == SQUARED_ERROR
-    n_nodes, n_entries = 1, 0
+    stack, regression = space.stack, rules.criterion >= SQUARED_ERROR
+    # Nodes are numbered when their parent's split is found, and counted when it is made.
+    n_numbered, n_nodes, n_found, n_entries = 1, 1, 0, 0
     top = _push(stack, signed(0), (0, 0, n_rows, 0, 0))
-    while top:
+    while top or n_found:
+        if constraints is not None and not top:
+            top, n_nodes = _make_best_split(
+                space, constraints, rules, n_found, n_nodes, finished.gains
+            )
+            n_found -= 1
         top -= 1
         at, start, stop = signed(stack[top, 0]), signed(stack[top, 1]), signed(stack[top, 2])
         depth, n_constant = signed(stack[top, 3]), signed(stack[top, 4])
         rows, linked = space.rows[start:stop], space.linked_nodes[at]
-        if regression:
+        if constraints is not None and rules.criterion == POISSON:
+            node, impurity = _sum_counts(data, space, rules, rows)
+        elif regression:
             node, impurity = _sum_targets(data, space, rules, rows)
         else:
             node, impurity = _count_classes(space, search, rules, rows)
         if impurity > 0 and depth < rules.max_depth and len(rows) >= rules.min_split:
             node_seed = random_below(seed, at, 2**53)
             gain, feature, lane, last_left, side, n_constant = _find_split(
-                data, space, search, rules, node, impurity, rows, n_constant, node_seed
+                data,
+                space,
+                search,
+                rules,
+                constraints,
+                at,
+                node,
+                impurity,
+                rows,
+                n_constant,
+                node_seed,
             )
+            if constraints is not None and gain < constraints.min_gain:
+                lane = -1
             if lane >= 0:
                 middle = start + partition(data.codes[lane], rows, space.spare, last_left, side)
+                left, n_numbered = n_numbered, n_numbered + 2
+                linked[0], linked[1] = split_code(lane, last_left, side), left
+                if constraints is not None:
+                    direction = constraints.directions[feature] * (last_left != LAST_BIN)
+                    halfway = 0.0
+                    if direction:
+                        halfway += _mean_target(data, space, space.rows[start:middle]) / 2
+                        halfway += _mean_target(data, space, space.rows[middle:stop]) / 2
+                    bound_children(constraints.bounds, at, left, direction, halfway)
+                    if constraints.max_leaves:
+                        split = feature, start, middle, stop, depth
+                        n_found = add_split(constraints.frontier, n_found, at, gain, split)
+                        continue
                 finished.gains[feature] += max(gain, 0.0)
-                linked[0], linked[1] = split_code(lane, last_left, side), n_nodes
-                top = _push(stack, top, (n_nodes + 1, middle, stop, depth + 1, n_constant))
-                top = _push(stack, top, (n_nodes, start, middle, depth + 1, n_constant))
+                top = _push(stack, top, (left + 1, middle, stop, depth + 1, n_constant))
+                top = _push(stack, top, (left, start, middle, depth + 1, n_constant))
                 n_nodes += 2
                 continue
+        space.node_counts[at, 0], space.node_counts[at, 1] = len(rows), node.weight
+        space.node_impurities[at] = impurity
         if node.n_channels == 1 and not regression:
-            linked[0] = -1 - space.class_of[0]
+            linked[0], linked[2] = -1 - space.class_of[0], 0
         else:
             linked[0], linked[1] = 0, n_entries
-            linked[2] = _write_leaf(data, space, search, node, rows[0], n_entries)
-            n_entries += linked[2]
+            linked[2] = _write_leaf(space, search, node, n_entries)
+        if constraints is not None:
+            _clip_leaf(space, search, node, constraints.bounds, at, n_entries)
+        n_entries += linked[2]
     return _breadth_first(space, finished, n_nodes)

@@ -11,8 +11,8 @@ from drf_flower.checks import refuse_past, within
 from drf_flower.compiled import Array
 from drf_flower.forest.binning import Bins
 from drf_flower.forest.cell_leaves import CellLeaves
-from drf_flower.forest.grower import FinishedTree, TrainingSet, grow_tree, new_workspace
-from drf_flower.forest.sampling import draw_sample, plan_sampling
+from drf_flower.forest.grower import FinishedTree, TrainingSet, Workspace, grow_tree, new_workspace
+from drf_flower.forest.sampling import Sampling, draw_sample, plan_sampling
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.splitter import LANE_SIZE, new_search
 from drf_flower.forest.tree_settings import TreeSettings
@@ -37,6 +37,16 @@ class BinnedRows(NamedTuple):
     codes: Array  # from bin_rows
     targets: Array  # class indices, or numbers
     weights: Array | None = None  # a row of weight 0 is left out
+
+
+class FreshTree(NamedTuple):
+    """A tree that has just grown, in memory that its thread's next tree will overwrite."""
+
+    sampling: Sampling
+    rows_seed: int  # of its draw from `sampling`
+    space: Workspace
+    finished: FinishedTree
+    n_leaves: int
 
 
 class _GrownTree(NamedTuple):
@@ -71,7 +81,7 @@ def grow_trees(
     secret: bytes = b"",
     leaf_floor: int = 1,
     n_jobs: int | None = 1,
-    on_tree: Callable[[int, Array], None] | None = None,
+    on_tree: Callable[[int, FreshTree], None] | None = None,
 ) -> Trees:
     """Grow some of a forest's trees. Each depends on its index, not on the others.
 
@@ -84,16 +94,17 @@ def grow_trees(
         secret: Mixed into the bootstrap's seed, so that `seed` alone does not tell its rows.
         leaf_floor: The fewest distinct rows in a leaf, whatever `growth` allows.
         n_jobs: The threads to use. They change no result.
-        on_tree: Called with each grown tree's index and sample, on the thread that grew it.
+        on_tree: Called with each tree's index and the tree, on the thread that grew it.
     """
     schema, n_rows = table.schema, len(table.targets)
-    growth.check(type(schema.task))
+    growth.check_for_estimator(type(schema.task))
     refuse_past(MAX_TREES_TIMES_CLASSES, len(indices) * schema.width, "trees × classes")
     task = schema.task
     labels, amounts = task.node_targets(table.targets)
     in_range = within(labels, 0, schema.width - 1)
     if table.codes.shape != (len(table.bins.edges), n_rows) or not in_range:
         raise ValueError("the binned rows and their targets do not match")
+    growth.check_table(len(schema.columns), len(schema.classes), amounts)
     sampling = plan_sampling(schema.classes, labels, table.weights, growth, leaf_floor)
     if task.n_cells:
         cells = task.cells(table.targets)
@@ -115,14 +126,15 @@ def grow_trees(
             rows_seed = derive_seed("rows", seed, site, int(index), secret=secret)
             draw_sample(sampling, rows_seed, class_totals, space.sample)
             features_seed = derive_seed("features", seed, site, int(index))
-            counts = grow_tree(data, rules, features_seed, space, search, finished)
+            constraints = growth.constraints(space.sample, len(order))
+            counts = grow_tree(data, rules, constraints, features_seed, space, search, finished)
             tree = _copy_tree(finished, *counts)
             if cell_leaves:
                 sizes, columns, values = astuple(cell_leaves.of_tree(tree.nodes, space))
                 tree = tree._replace(leaf_sizes=sizes, leaf_columns=columns, leaf_values=values)
             trees.append(tree)
             if on_tree:
-                on_tree(index, space.sample)
+                on_tree(index, FreshTree(sampling, rows_seed, space, finished, counts[0] // 2 + 1))
         return trees
 
     if not len(indices):

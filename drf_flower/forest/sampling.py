@@ -34,6 +34,7 @@ class Sampling(NamedTuple):
     cumulative: Array  # the running sum of their weights; empty if all are equal
     balances: bool  # whether each sample is reweighted so that its classes weigh the same
     min_rows: int
+    weight: float  # of a whole sample: its draws, or its rows' weights before any scaling
 
 
 def checked_weights(sample_weight: Any, n_rows: int) -> Array:
@@ -71,10 +72,13 @@ def plan_sampling(
         leaf_floor: The fewest distinct rows that a sample may have.
     """
     weights = np.ones(len(labels)) if sample_weight is None else _rescaled(sample_weight)
+    given = weights.copy() if sample_weight is None else sample_weight
     per_sample = growth.bootstrap and growth.class_weight == "balanced_subsample"
     if growth.class_weight is not None and not per_sample:
         by_class = growth.class_weights(classes, np.bincount(labels, weights, len(classes)))
         weights *= _rescaled(by_class)[labels]
+        with np.errstate(over="ignore"):
+            given = given * by_class[labels]
     rows = np.flatnonzero(weights)
     if len(rows) < leaf_floor:
         raise ValueError("too few rows have a weight above zero to grow a tree")
@@ -89,7 +93,11 @@ def plan_sampling(
         if (weights % 1).any() or weights.sum() > _TOTAL_WEIGHT:
             weights = np.ceil(weights * (_TOTAL_WEIGHT / weights.sum()))
         start |= weights.astype(np.int64)
-    return Sampling(start, n_draws, rows.astype(np.uint32), cumulative, per_sample, leaf_floor)
+    with np.errstate(over="ignore"):
+        weight = float(n_draws or given.sum())
+    return Sampling(
+        start, n_draws, rows.astype(np.uint32), cumulative, per_sample, leaf_floor, weight
+    )
 
 
 @kernel

@@ -21,6 +21,7 @@ sum over both sides of
     Gini            sum(c²) / w
     entropy         sum(c log c) - w log w
     squared error   a² / w
+    Poisson         a log(a / w)
 
 Each of these sums changes by one term when an item moves, so a step costs the same for any number
 of classes.
@@ -33,6 +34,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drf_flower.compiled import Array, inlined, signed, unsigned
+from drf_flower.forest.constraints import CutLimits, keeps_order
 
 LANE_SIZE = 256  # the codes that a byte can hold
 MISSING = 255
@@ -40,9 +42,17 @@ LAST_BIN = 254  # cutting after it separates the missing from the rest
 BIN_SHIFT = 48
 LOW_HALF = 2**32 - 1  # masks the lower of two numbers that share an int64
 
-GINI, ENTROPY, SQUARED_ERROR = range(3)
-CRITERIA = {"gini": GINI, "entropy": ENTROPY, "log_loss": ENTROPY, "squared_error": SQUARED_ERROR}
-_TWO_CLASSES = 3  # Gini on two classes is squared error on 0 and 1, which needs no class table
+GINI, ENTROPY, SQUARED_ERROR, POISSON = range(4)  # those for regression come last
+CRITERIA = {
+    "gini": GINI,
+    "entropy": ENTROPY,
+    "log_loss": ENTROPY,
+    "squared_error": SQUARED_ERROR,
+    "friedman_mse": SQUARED_ERROR,  # for one target, it ranks cuts the same
+    "poisson": POISSON,
+}
+_TWO_CLASSES = 4  # Gini on two classes is squared error on 0 and 1, which needs no class table
+_ROUNDING = 1e-11  # a smaller share of a sum may be nothing but its rounding error
 _TABULATED = 2**16  # x log x is looked up below this, which covers all but the largest nodes
 
 
@@ -84,6 +94,7 @@ class Node(NamedTuple):
     n_channels: int
     n_rows: int  # distinct rows, whatever their weight
     weight: int
+    centre: float  # regression: what was taken off each target
     amount: float  # regression: the weighted sum of targets
     purity: float  # from purity_of
 
@@ -129,8 +140,24 @@ def purity_of(search: Search, criterion: int, n_channels: int) -> float:
 
 
 @inlined
+def _poisson_gain(node: Node, left_amount: float, left_weight: int) -> float:
+    """A cut's gain. No side may predict 0, under which any other count would be impossible."""
+    right_amount, mean = node.amount - left_amount, node.amount / node.weight
+    if min(left_amount, right_amount) <= _ROUNDING * node.amount:
+        return -math.inf
+    left, right = left_amount / left_weight, right_amount / (node.weight - left_weight)
+    return left_amount * math.log(left / mean) + right_amount * math.log(right / mean)
+
+
+@inlined
 def _scan(
-    search: Search, node: Node, scoring: int, start: int, stop: int, best: float
+    search: Search,
+    node: Node,
+    limits: CutLimits | None,
+    scoring: int,
+    start: int,
+    stop: int,
+    best: float,
 ) -> tuple[float, int, int]:
     """Score every cut of the items from `start` to `stop`, by a criterion or by _TWO_CLASSES.
 
@@ -150,6 +177,8 @@ def _scan(
         offset, factor = node.purity / weight, 1.0
     elif scoring == ENTROPY:
         offset, factor = node.purity - _x_log_x(table, node.weight), 1.0
+    elif limits is not None and scoring == POISSON:
+        factor = 1.0
     to_beat = best / factor + offset
     rows_before = search.rows_through[start - 1] if start else 0
     best_item, best_weight = -1, 0
@@ -176,6 +205,9 @@ def _scan(
             )
             sides = _x_log_x(table, left_weight) + _x_log_x(table, node.weight - left_weight)
             score, divisor = entropies - sides, 1.0
+        elif limits is not None and scoring == POISSON:
+            left_amount += search.amounts[unsigned(at)]
+            score, divisor = _poisson_gain(node, left_amount, left_weight), 1.0
         else:
             if scoring == _TWO_CLASSES:
                 left_in_second += item_weight * signed(channel)
@@ -187,6 +219,14 @@ def _scan(
         # if both are. A branch of its own for `rise` would often be mispredicted.
         rise = (items[unsigned(at + 1)] >> BIN_SHIFT) - (item >> BIN_SHIFT)
         if _bits(to_beat * divisor - score) & -rise < 0:
+            if limits is not None:
+                if scoring == ENTROPY:
+                    amount, left_amount = float(totals[1]), float(left[1])
+                means = left_amount / on_left, (amount - left_amount) / on_right
+                parts_missing = items[at + 1] >> BIN_SHIFT == MISSING
+                in_order = parts_missing or keeps_order(limits, means[0], means[1])
+                if not in_order or min(on_left, on_right) < limits.min_weight:
+                    continue
             n_left = search.rows_through[at] - rows_before
             if min(n_left, node.n_rows - n_left) >= node.min_leaf:
                 to_beat, best_item, best_weight = score / divisor, at, left_weight
@@ -202,12 +242,15 @@ def count_present(items: Array, n_items: int) -> int:
 
 
 @inlined
-def best_cut(search: Search, node: Node, n_items: int, best: float) -> tuple[float, int, int, int]:
+def best_cut(
+    search: Search, node: Node, limits: CutLimits | None, n_items: int, best: float
+) -> tuple[float, int, int, int]:
     """The best cut of a node's items, if it beats the best so far.
 
     Args:
         search: Holds the items, and the node's totals.
         node: The node that they belong to.
+        limits: What else a cut must meet. The Poisson criterion needs some, if only idle ones.
         n_items: How many there are.
         best: The gain to beat.
 
@@ -227,13 +270,16 @@ def best_cut(search: Search, node: Node, n_items: int, best: float) -> tuple[flo
         stop = start + n_items
         # Constant arguments let the compiler make a tight loop of each.
         if node.criterion == SQUARED_ERROR:
-            gain, at, left_weight = _scan(search, node, signed(SQUARED_ERROR), start, stop, best)
+            found = _scan(search, node, limits, signed(SQUARED_ERROR), start, stop, best)
+        elif limits is not None and node.criterion == POISSON:
+            found = _scan(search, node, limits, signed(POISSON), start, stop, best)
         elif node.criterion == ENTROPY:
-            gain, at, left_weight = _scan(search, node, signed(ENTROPY), start, stop, best)
+            found = _scan(search, node, limits, signed(ENTROPY), start, stop, best)
         elif node.n_channels == 2:
-            gain, at, left_weight = _scan(search, node, signed(_TWO_CLASSES), start, stop, best)
+            found = _scan(search, node, limits, signed(_TWO_CLASSES), start, stop, best)
         else:
-            gain, at, left_weight = _scan(search, node, signed(GINI), start, stop, best)
+            found = _scan(search, node, limits, signed(GINI), start, stop, best)
+        gain, at, left_weight = found
         if at >= 0:
             best, below, above = gain, items[at] >> BIN_SHIFT, items[at + 1] >> BIN_SHIFT
             missing_left = second_pass if n_present < n_items else 2 * left_weight > node.weight

@@ -8,14 +8,25 @@ from typing import Any, Literal, Self
 import msgspec
 import numpy as np
 
-from drf_flower.checks import check_count
+from drf_flower.checks import check_count, require
 from drf_flower.compiled import Array
+from drf_flower.forest.constraints import Constraints
+from drf_flower.forest.frontier import new_frontier
 from drf_flower.forest.grower import Rules
-from drf_flower.forest.splitter import CRITERIA
+from drf_flower.forest.splitter import CRITERIA, ENTROPY, LOW_HALF
 from drf_flower.limits import MAX_BINS, MAX_ROWS
 from drf_flower.table.columns import Label
 from drf_flower.table.labels import positions
 from drf_flower.tasks.task import Task
+
+# What only the estimators take. Training across sites or ranks refuses these.
+CONSTRAINTS = (
+    "max_leaf_nodes",
+    "min_impurity_decrease",
+    "min_weight_fraction_leaf",
+    "monotonic_cst",
+)
+_MORE_CRITERIA = {"regression": ("friedman_mse", "poisson")}
 
 
 def _check_size(name: str, value: Any, least: int, most_share: int = 1) -> None:
@@ -27,11 +38,16 @@ def _check_size(name: str, value: Any, least: int, most_share: int = 1) -> None:
         )
 
 
+def _check_range(name: str, value: Any, most: float) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) <= most:
+        raise ValueError(f"{name} must be a number from 0 to {most}, not {value!r}")
+
+
 def _plain(value: Any) -> Any:
     """`value` with Python's own numbers and strings in place of NumPy's."""
-    if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    return value.item() if isinstance(value, np.generic) else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 
 def _rows(size: float, n_rows: int) -> int:
@@ -53,6 +69,21 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
     max_samples: int | float | None = None
     class_weight: str | tuple[tuple[Label, float], ...] | None = None
     max_bins: int | None = None
+    max_leaf_nodes: int | None = None
+    # Not 0.0: msgspec leaves a default out only if it is the same object, as a small int always is.
+    min_impurity_decrease: float = 0
+    min_weight_fraction_leaf: float = 0
+    monotonic_cst: tuple[int | float, ...] | None = None
+
+    def __repr__(self) -> str:
+        # A guarded site's trees and ledger follow from this text, so unset constraints stay out.
+        names = [name for name in self.__struct_fields__ if name not in CONSTRAINTS]
+        shown = (f"{name}={getattr(self, name)!r}" for name in names + self._set_constraints)
+        return f"TreeSettings({', '.join(shown)})"
+
+    @property
+    def _set_constraints(self) -> list[str]:
+        return [n for n in CONSTRAINTS if getattr(self, n) != getattr(TreeSettings(), n)]
 
     @classmethod
     def of(cls, task: type[Task], **parameters: Any) -> Self:
@@ -65,16 +96,23 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
         return settings
 
     @classmethod
-    def of_estimator(cls, estimator: Any) -> Self:
-        """Those of any scikit-learn forest `estimator`, even if we could not grow with them."""
-        given = vars(estimator)
+    def of_estimator(cls, estimator: Any, **defaults: Any) -> Self:
+        """Those of any scikit-learn forest `estimator`, even if we could not grow with them.
+
+        `defaults` stand in for parameters that it does not take.
+        """
+        given = defaults | vars(estimator)
         return cls._from_parameters({n: given[n] for n in cls.__struct_fields__ if n in given})
 
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any]) -> Self:
         if isinstance(parameters.get("class_weight"), dict):
             parameters["class_weight"] = tuple(parameters["class_weight"].items())
-        return cls(**{name: _plain(value) for name, value in parameters.items()})
+        plain = {name: _plain(value) for name, value in parameters.items()}
+        for name in ("min_impurity_decrease", "min_weight_fraction_leaf"):
+            if plain.get(name) == 0:
+                del plain[name]
+        return cls(**plain)
 
     def storable(self) -> Self | None:
         """These settings as a model file gives them back, or None if it cannot hold them.
@@ -90,14 +128,50 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
         """The settings as an estimator takes them."""
         pairs = self.class_weight
         weights = dict(pairs) if isinstance(pairs, tuple) else pairs
-        return msgspec.structs.asdict(self) | {"class_weight": weights}
+        return msgspec.structs.asdict(self) | {
+            "class_weight": weights,
+            "min_impurity_decrease": float(self.min_impurity_decrease),
+            "min_weight_fraction_leaf": float(self.min_weight_fraction_leaf),
+            "monotonic_cst": self.monotonic_cst and list(self.monotonic_cst),
+        }
 
     def check(self, task: type[Task]) -> None:
-        """Raise ValueError unless trees for `task` can grow under these settings."""
-        if self.criterion not in task.criteria:
+        """Raise ValueError unless sites or ranks can grow trees for `task` under these settings."""
+        refused = self._set_constraints
+        if self.criterion in _MORE_CRITERIA.get(task.name, ()):
+            refused.append(f"criterion {self.criterion!r}")
+        if refused:
+            raise ValueError(
+                f"only an estimator's own fit takes {' and '.join(refused)}: "
+                "training across sites or ranks does not"
+            )
+        self._check_values(task, task.criteria)
+
+    def check_for_estimator(self, task: type[Task]) -> None:
+        """As `check`, for an estimator's own fit, which takes more."""
+        self._check_values(task, task.criteria + _MORE_CRITERIA.get(task.name, ()))
+        if self.max_leaf_nodes is not None:
+            check_count("max_leaf_nodes", self.max_leaf_nodes, 2)
+        _check_range("min_impurity_decrease", self.min_impurity_decrease, math.inf)
+        _check_range("min_weight_fraction_leaf", self.min_weight_fraction_leaf, 0.5)
+        if (signs := self.monotonic_cst) is not None:
+            fits = isinstance(signs, tuple) and all(sign in (-1, 0, 1) for sign in signs)
+            require(fits, "monotonic_cst must list 1, -1 or 0 for each column")
+
+    def check_table(self, n_features: int, n_classes: int, amounts: Array) -> None:
+        """Raise ValueError unless these settings suit a table whose rows add these `amounts`."""
+        if (signs := self.monotonic_cst) is not None:
+            if len(signs) != n_features:
+                raise ValueError(f"monotonic_cst has {len(signs)} items for {n_features} columns")
+            require(n_classes <= 2, f"monotonic_cst needs two classes, and y has {n_classes}")
+        if self.criterion == "poisson" and not amounts.max() > 0 <= amounts.min():
+            raise ValueError('criterion "poisson" needs a y that is never negative, and not all 0')
+
+    def _check_values(self, task: type[Task], criteria: Sequence[str]) -> None:
+        if self.criterion not in criteria:
             raise ValueError(
                 f"criterion {self.criterion!r} is not one for {task.name}: "
-                f"use one of {list(task.criteria)}"
+                f"use one of {list(criteria)}"
             )
         if self.max_depth is not None:
             check_count("max_depth", self.max_depth, 1)
@@ -142,6 +216,25 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
             max_features=min(max(drawn, 1), n_features),
             min_split=max(_rows(self.min_samples_split, n_rows), 2 * min_leaf),
             min_leaf=min_leaf,
+        )
+
+    def constraints(self, sample: Array, n_features: int) -> Constraints | None:
+        """Those of a tree on `n_features` with this `sample`, or None if it needs none."""
+        if not self._set_constraints and self.criterion != "poisson":
+            return None
+        weight, n_nodes = int((sample & LOW_HALF).sum()), 2 * len(sample)
+        # scikit-learn measures entropy in bits. A split may fall short by its rounding error.
+        unit = math.log(2) if CRITERIA[self.criterion] == ENTROPY else 1.0
+        min_gain = self.min_impurity_decrease * weight * unit * (1 - 1e-12)
+        bounds = np.empty((n_nodes, 2))
+        bounds[0] = -np.inf, np.inf
+        return Constraints(
+            min_weight=math.ceil(self.min_weight_fraction_leaf * weight),
+            min_gain=min_gain or -math.inf,
+            max_leaves=self.max_leaf_nodes or 0,
+            directions=np.array(self.monotonic_cst or np.zeros(n_features), np.int64),
+            bounds=bounds,
+            frontier=new_frontier(n_nodes if self.max_leaf_nodes else 0),
         )
 
     def class_weights(self, classes: Sequence[Label], totals: Array) -> Array:

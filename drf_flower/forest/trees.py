@@ -148,6 +148,13 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         """How many leaves each tree has."""
         return np.asarray((self.sizes.astype(np.int64) + 1) // 2)
 
+    def parents(self) -> Array:
+        """By node, the index in `nodes` of its parent, or -1 for a root."""
+        parents = np.zeros(len(self.nodes), np.int64)
+        parents[starts_of(self.sizes)[:-1]] = -1
+        parents[parents == 0] = np.repeat(np.flatnonzero(self.nodes > 0), 2)
+        return parents
+
     def leaf_numbers(self) -> Array:
         """By node, the row in `leaves` of each leaf that has one."""
         return np.cumsum(self.nodes == 0, dtype=np.int64) - 1

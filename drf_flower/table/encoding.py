@@ -15,18 +15,23 @@ from drf_flower.checks import refuse_past
 from drf_flower.limits import MAX_COLUMNS, MAX_ROWS
 from drf_flower.table.columns import Column, Features
 from drf_flower.table.reading import fold
+from drf_flower.table.sparse_table import SparseTable
 
 Matrix = NDArray[np.floating[Any]]
 _POSITIONS = "positions in an array"  # marks the columns of a DataFrame that was an array
 _FEW_ROWS = 32  # up to here a DataFrame is encoded cell by cell, which is quicker for so few
 
 
-def as_table(X: Any) -> Any:
-    """`X` as a two-dimensional array of numbers, or else a DataFrame. Its shape is checked."""
-    if hasattr(X, "tocsr"):
-        raise TypeError("sparse input is not supported: pass X.toarray()")
+def as_table(X: Any, *, sparse: bool = False) -> Any:
+    """`X` as a two-dimensional array of numbers, or else a DataFrame. Its shape is checked.
+
+    A sparse matrix becomes a SparseTable if `sparse` allows it.
+    """
+    is_sparse = hasattr(type(X), "tocsr")
+    if is_sparse and not sparse:
+        raise TypeError("sparse input is not supported here: pass X.toarray()")
     table = X.to_pandas() if not hasattr(X, "iloc") and hasattr(X, "to_pandas") else X
-    if not hasattr(table, "iloc"):
+    if not hasattr(table, "iloc") and not is_sparse:
         table = np.asarray(X)
         if table.dtype.kind in "US":
             table = np.asarray(X, dtype=object)  # numbers beside text stay numbers
@@ -41,24 +46,24 @@ def as_table(X: Any) -> Any:
         )
     refuse_past(MAX_ROWS, table.shape[0], "rows")
     refuse_past(MAX_COLUMNS, table.shape[1], "columns")
-    if isinstance(table, np.ndarray) and table.dtype.kind not in "biuf":
+    if not hasattr(table, "iloc") and table.dtype.kind not in "biuf":
         if table.dtype.kind == "c":
             raise ValueError("Complex data not supported")
         import pandas as pd
 
         return pd.DataFrame(table).rename_axis(columns=_POSITIONS)
-    return table
+    return SparseTable(table) if is_sparse else table
 
 
 def names_of(table: Any) -> list[str] | None:
     """The column names of `table`, or None if its columns only have positions."""
-    if isinstance(table, np.ndarray) or table.columns.name == _POSITIONS:
+    if not hasattr(table, "iloc") or table.columns.name == _POSITIONS:
         return None
     return list(map(str, table.columns.tolist()))
 
 
 def _is_numeric(table: Any) -> bool:
-    return isinstance(table, np.ndarray) or all(t.kind in "biuf" for t in set(table.dtypes.values))
+    return not hasattr(table, "iloc") or all(t.kind in "biuf" for t in set(table.dtypes.values))
 
 
 def describe_columns(table: Any) -> tuple[Column, ...]:
