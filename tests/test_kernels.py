@@ -15,6 +15,7 @@ import test_joint_kernels  # noqa: F401  (it adds its oracles)
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import WITH_ORACLE, oracle_for
+from scipy.sparse import csr_array
 from scipy.special import ndtri, xlogy
 from shapley_oracle import brute_force_shap
 from tables import blobs, contents
@@ -151,7 +152,9 @@ def test_a_partition_keeps_the_order_on_each_side(seed, last_left, missing_left)
 
 @oracle_for("forest.splitter", "_x_log_x _bits purity_of _scan count_present best_cut add_cell")
 @oracle_for("forest.grower", "_count_classes _sum_targets _sorted_items _put_row")
-@oracle_for("forest.grower", "_items_by_histogram _items_by_rank _items_by_counting")
+@oracle_for(
+    "forest.grower", "_items_by_histogram _items_of_cells _items_by_rank _items_by_counting"
+)
 @pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error"])
 @given(
     seed=seeds,
@@ -267,6 +270,26 @@ def test_a_constrained_tree_is_the_naive_one(criterion, signs):
     expected = naive_tree(X, y, weights, criterion, signs, 12, 0.03 * weights.sum())
     predicted = model.predict(X) if regression else model.predict_proba(X)[:, 1]
     assert predicted == pytest.approx(expected, abs=1e-6)
+
+
+@oracle_for("forest.grower", "_items_by_list")
+@oracle_for("forest.sparse_lanes", "list_pays")
+@given(
+    seed=seeds,
+    criterion=st.sampled_from(["gini", "entropy", "squared_error", "poisson"]),
+    n_classes=st.sampled_from([2, 5]),
+    min_leaf=st.sampled_from([1, 3]),
+)
+def test_lists_of_sparse_lanes_give_the_trees_of_a_pass_over_all_rows(
+    seed, criterion, n_classes, min_leaf
+):
+    rng = np.random.default_rng(seed)
+    X = rng.choice([-2, -1, 1, 3, np.nan], (120, 5))
+    X[rng.random(X.shape) > [0, 0.05, 0.2, 0.2, 0.7]] = 0
+    y = rng.integers(n_classes, size=120)  # whole, so that the order of a sum cannot matter
+    kind = RandomForestClassifier if criterion in ("gini", "entropy") else RandomForestRegressor
+    model = kind(1, criterion=criterion, min_samples_leaf=min_leaf, random_state=seed)
+    assert contents(model.fit(csr_array(X), y)) == contents(model.fit(X, y))
 
 
 @oracle_for("forest.out_of_bag", "_walk_left_out")

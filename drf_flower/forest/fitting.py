@@ -19,12 +19,14 @@ from drf_flower.forest.prediction import reached_in_blocks
 from drf_flower.forest.rare import rare_rows
 from drf_flower.forest.residuals import ResidualGrid
 from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.sparse_lanes import list_lanes
 from drf_flower.forest.tree_record import Fit, TreeRecord
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
 from drf_flower.table.encoding import as_table, describe_features
+from drf_flower.table.sparse_table import SparseTable
 from drf_flower.tasks.task import Combiner, Task
 
 Records = tuple[TreeRecord | None, ...]  # by tree; None for one that was loaded or converted
@@ -140,7 +142,8 @@ def fit_forest(
             left_out[index] = predict_left_out(tree, codes, watched)
         advance()
 
-    binned = BinnedRows(schema, bins, codes, targets, weights)
+    lists = list_lanes(bins, codes) if isinstance(table, SparseTable) else None
+    binned = BinnedRows(schema, bins, codes, targets, weights, lists)
     with _progress(len(indices), verbose) as advance:
         trees = grow_trees(binned, settings, indices, seed, n_jobs=n_jobs, on_tree=on_tree)
     if voting == "wv":

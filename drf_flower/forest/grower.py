@@ -9,8 +9,9 @@ A stack holds the nodes that wait. For each of them the grower
 
 Nearly all time goes into step 2, and most nodes of a full tree are tiny, so there are three ways to
 sort. Many rows are summed into a histogram, a few are ranked by comparing all pairs, and the rest
-take a counting sort. Classes are renumbered in each node to those present, as *channels*, so that
-deep nodes do not pay for classes that they lack. splitter.py defines items, channels and amounts.
+take a counting sort. A sparse table has a fourth: see sparse_lanes.py. Classes are renumbered in
+each node to those present, as *channels*, so that deep nodes do not pay for classes that they lack.
+splitter.py defines items, channels and amounts.
 
 Two numbers often share an int64, as high << 32 | low, so that one load or addition serves both:
 
@@ -42,6 +43,7 @@ from drf_flower.compiled import (
 )
 from drf_flower.forest.constraints import Constraints, bound_children, clipped, cut_limits
 from drf_flower.forest.frontier import add_split, take_best
+from drf_flower.forest.sparse_lanes import SparseLanes, list_pays
 from drf_flower.forest.splitter import (
     BIN_SHIFT,
     ENTROPY,
@@ -253,6 +255,69 @@ def _sum_counts(
 
 
 @inlined
+def _items_of_cells(space: Workspace, search: Search, node: Node, n_bins: int) -> int:
+    """Make an item of each cell of the histogram, and clear it. Returns the number of items."""
+    histogram, amount_histogram, width = space.histogram, space.amount_histogram, node.n_channels
+    n_items, n_rows, code = signed(0), 0, signed(0)
+    while n_rows < node.n_rows:
+        for channel in range(width):
+            even = unsigned(2 * (code * width + channel))
+            odd = even + unsigned(1)
+            cell = histogram[even] + histogram[odd]
+            histogram[even] = histogram[odd] = 0
+            n_rows += cell & LOW_HALF
+            if node.criterion >= SQUARED_ERROR:
+                search.amounts[unsigned(n_items)] = amount_histogram[even] + amount_histogram[odd]
+                amount_histogram[even] = amount_histogram[odd] = 0.0
+            n_items = add_cell(search, n_items, n_rows, code, channel, cell)
+        code = code + 1 if code + 1 < n_bins else MISSING
+    return int(n_items)
+
+
+@inlined
+def _items_by_list(
+    space: Workspace,
+    search: Search,
+    node: Node,
+    lanes: SparseLanes,
+    lane: int,
+    n_bins: int,
+    rows: Array,
+) -> int:
+    """_items_by_histogram for a sparse lane, whose usual bin gets what the listed rows leave over.
+
+    Returns 0 if no listed row is in the node.
+    """
+    histogram, amount_histogram, width = space.histogram, space.amount_histogram, node.n_channels
+    regression, usual = node.criterion >= SQUARED_ERROR, 2 * signed(lanes.usual[lane]) * width
+    n_usual, usual_amount = len(rows), node.amount
+    for entry in range(lanes.starts[lane], lanes.starts[lane + 1]):
+        row = lanes.rows[unsigned(entry)]
+        at = lanes.places[row]
+        if at < len(rows) and rows[at] == row:
+            packed = space.node_sample[at]
+            place = unsigned(2 * (lanes.codes[unsigned(entry)] * width + (packed >> 32)))
+            histogram[place] += packed << 32 | 1
+            histogram[unsigned(usual + 2 * (packed >> 32))] -= packed << 32
+            n_usual -= 1
+            if regression:
+                amount_histogram[place] += space.amounts[at]
+                usual_amount -= space.amounts[at]
+    if n_usual == len(rows):
+        return 0
+    if regression and n_usual:
+        amount_histogram[usual] = usual_amount
+    for channel in range(width):
+        histogram[usual + 2 * channel] += (
+            node.weight if regression else search.totals[channel]
+        ) << 32
+        if histogram[usual + 2 * channel]:  # any one of a bin's items can count all its rows
+            histogram[usual + 2 * channel] += n_usual
+            n_usual = 0
+    return _items_of_cells(space, search, node, n_bins)
+
+
+@inlined
 def _items_by_histogram(
     space: Workspace, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
 ) -> int:
@@ -271,20 +336,7 @@ def _items_by_histogram(
             packed = space.node_sample[at]
             place = unsigned(2 * (lane[rows[at]] * width + (packed >> 32)) + (at & 1))
             histogram[place] += packed << 32 | 1
-    n_items, n_rows, code = 0, 0, 0
-    while n_rows < len(rows):
-        for channel in range(width):
-            even = unsigned(2 * (code * width + channel))
-            odd = even + unsigned(1)
-            cell = histogram[even] + histogram[odd]
-            histogram[even] = histogram[odd] = 0
-            n_rows += cell & LOW_HALF
-            if regression:
-                search.amounts[unsigned(n_items)] = amount_histogram[even] + amount_histogram[odd]
-                amount_histogram[even] = amount_histogram[odd] = 0.0
-            n_items = add_cell(search, n_items, n_rows, code, channel, cell)
-        code = code + 1 if code + 1 < n_bins else MISSING
-    return n_items
+    return _items_of_cells(space, search, node, n_bins)
 
 
 @inlined
@@ -346,10 +398,21 @@ def _items_by_counting(
 
 @inlined
 def _sorted_items(
-    space: Workspace, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
+    data: TrainingSet,
+    lists: SparseLanes | None,
+    space: Workspace,
+    search: Search,
+    node: Node,
+    index: int,
+    rows: Array,
 ) -> int:
-    """Fill the search with the node's items in one lane. Returns 0 if the lane is constant."""
-    if (
+    """Fill the search with the node's items in the lane `index`. Returns 0 if that is constant."""
+    lane, n_bins = data.codes[index], data.lane_bins[index]
+    if lists is not None and list_pays(lists, index, n_bins * node.n_channels, len(rows)):
+        n_items = _items_by_list(space, search, node, lists, index, n_bins, rows)
+        if not n_items:
+            return 0
+    elif (
         n_bins * node.n_channels <= _CELLS_PER_ROW * len(rows)
         and len(rows) >= _FEWEST_HISTOGRAM_ROWS
     ):
@@ -364,6 +427,7 @@ def _sorted_items(
 @inlined
 def _find_split(
     data: TrainingSet,
+    lists: SparseLanes | None,
     space: Workspace,
     search: Search,
     rules: Rules,
@@ -391,9 +455,14 @@ def _find_split(
         else:
             features[drawn], features[drawn + pick] = features[drawn + pick], features[drawn]
             drawn += 1
-    best, best_feature, best_lane, best_below, best_above, best_side = -1.0, 0, -1, 0, 0, 0
+    best, best_feature, best_lane, best_side = -1.0, 0, -1, 0
+    best_below = best_above = signed(0)
     at = fetched = n_constant
     prefetching = data.codes.size > _CACHED_BYTES and len(rows) <= _PREFETCHED_ROWS
+    if lists is not None:
+        prefetching &= len(rows) <= _RANKED_ROWS  # larger nodes mostly read lists
+        for place in range(len(rows)):
+            lists.places[rows[place]] = place
     # `at == n_constant` means that every feature so far was constant, so one more is drawn.
     while at < drawn or at == n_constant < n_features:
         if at == drawn:
@@ -407,8 +476,7 @@ def _find_split(
             fetched += 1
         feature, varies = features[at], False
         for index in range(data.lane_start[feature], data.lane_start[feature + 1]):
-            lane, n_bins = data.codes[index], data.lane_bins[index]
-            n_items = _sorted_items(space, search, node, lane, n_bins, rows)
+            n_items = _sorted_items(data, lists, space, search, node, index, rows)
             if n_items:
                 varies = True
                 if constraints is None:
@@ -563,6 +631,7 @@ def _make_best_split(
 @kernel
 def grow_tree(
     data: TrainingSet,
+    lists: SparseLanes | None,
     rules: Rules,
     constraints: Constraints | None,
     seed: int,
@@ -574,6 +643,7 @@ def grow_tree(
 
     Args:
         data: The binned table.
+        lists: Those of its sparse lanes, if it has any.
         rules: When to stop, and how to score cuts.
         constraints: Any others. The Poisson criterion needs some, if only idle ones.
         seed: Of the features that each node draws.
@@ -592,8 +662,9 @@ def grow_tree(
         finished.gains[feature] = 0.0
     stack, regression = space.stack, rules.criterion >= SQUARED_ERROR
     # Nodes are numbered when their parent's split is found, and counted when it is made.
-    n_numbered, n_nodes, n_found, n_entries = 1, 1, 0, 0
-    top = _push(stack, signed(0), (0, 0, n_rows, 0, 0))
+    zero = signed(0)  # for a literal 0, numba would compile each function that takes it twice
+    n_numbered, n_nodes, n_found, n_entries = zero + 1, zero + 1, zero, zero
+    top = _push(stack, zero, (zero, zero, signed(n_rows), zero, zero))
     while top or n_found:
         if constraints is not None and not top:
             top, n_nodes = _make_best_split(
@@ -614,6 +685,7 @@ def grow_tree(
             node_seed = random_below(seed, at, 2**53)
             gain, feature, lane, last_left, side, n_constant = _find_split(
                 data,
+                lists,
                 space,
                 search,
                 rules,

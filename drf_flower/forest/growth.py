@@ -14,6 +14,7 @@ from drf_flower.forest.cell_leaves import CellLeaves
 from drf_flower.forest.grower import FinishedTree, TrainingSet, Workspace, grow_tree, new_workspace
 from drf_flower.forest.sampling import Sampling, draw_sample, plan_sampling
 from drf_flower.forest.sparse import SparseRows
+from drf_flower.forest.sparse_lanes import SparseLanes
 from drf_flower.forest.splitter import LANE_SIZE, new_search
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, on_edges
@@ -37,6 +38,7 @@ class BinnedRows(NamedTuple):
     codes: Array  # from bin_rows
     targets: Array  # class indices, or numbers
     weights: Array | None = None  # a row of weight 0 is left out
+    lists: SparseLanes | None = None  # from list_lanes; they only speed up a sparse table
 
 
 class FreshTree(NamedTuple):
@@ -113,12 +115,14 @@ def grow_trees(
     order = feature_order(schema)
     rules = growth.with_floor(leaf_floor, len(sampling.rows)).rules(len(sampling.rows), len(order))
     data = TrainingSet(table.codes, table.bins.lane_start, table.bins.lane_bins, amounts)
+    constrained = growth.needs_constraints
 
     def work(start: int, stop: int) -> list[_GrownTree]:
         space, finished = new_workspace(n_rows, len(order), schema.width)
         search = new_search(min(n_rows, LANE_SIZE * schema.width), schema.width)
         class_totals = np.empty(schema.width, np.int64)
         cell_leaves = CellLeaves(table.codes, cells, scores) if task.n_cells else None
+        lists = table.lists and table.lists._replace(places=np.zeros(n_rows, np.uint32))
         trees = []
         for index in indices[start:stop]:
             stop_if_cancelled()
@@ -126,8 +130,10 @@ def grow_trees(
             rows_seed = derive_seed("rows", seed, site, int(index), secret=secret)
             draw_sample(sampling, rows_seed, class_totals, space.sample)
             features_seed = derive_seed("features", seed, site, int(index))
-            constraints = growth.constraints(space.sample, len(order))
-            counts = grow_tree(data, rules, constraints, features_seed, space, search, finished)
+            constraints = growth.constraints(space.sample, len(order)) if constrained else None
+            counts = grow_tree(
+                data, lists, rules, constraints, features_seed, space, search, finished
+            )
             tree = _copy_tree(finished, *counts)
             if cell_leaves:
                 sizes, columns, values = astuple(cell_leaves.of_tree(tree.nodes, space))

@@ -218,10 +218,13 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
             min_leaf=min_leaf,
         )
 
-    def constraints(self, sample: Array, n_features: int) -> Constraints | None:
-        """Those of a tree on `n_features` with this `sample`, or None if it needs none."""
-        if not self._set_constraints and self.criterion != "poisson":
-            return None
+    @property
+    def needs_constraints(self) -> bool:
+        """Whether the grower must be given `constraints`."""
+        return bool(self._set_constraints) or self.criterion == "poisson"
+
+    def constraints(self, sample: Array, n_features: int) -> Constraints:
+        """Those of a tree on `n_features` with this `sample`."""
         weight, n_nodes = int((sample & LOW_HALF).sum()), 2 * len(sample)
         # scikit-learn measures entropy in bits. A split may fall short by its rounding error.
         unit = math.log(2) if CRITERIA[self.criterion] == ENTROPY else 1.0
