@@ -151,10 +151,9 @@ def test_a_partition_keeps_the_order_on_each_side(seed, last_left, missing_left)
 
 
 @oracle_for("forest.splitter", "_x_log_x _bits purity_of _scan count_present best_cut add_cell")
-@oracle_for("forest.grower", "_count_classes _sum_targets _sorted_items _put_row")
-@oracle_for(
-    "forest.grower", "_items_by_histogram _items_of_cells _items_by_rank _items_by_counting"
-)
+@oracle_for("forest.grower", "_count_classes _sum_targets")
+@oracle_for("forest.items", "sorted_items _put_row")
+@oracle_for("forest.items", "_items_by_histogram _items_of_cells _items_by_rank _items_by_counting")
 @pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error"])
 @given(
     seed=seeds,
@@ -272,7 +271,7 @@ def test_a_constrained_tree_is_the_naive_one(criterion, signs):
     assert predicted == pytest.approx(expected, abs=1e-6)
 
 
-@oracle_for("forest.grower", "_items_by_list")
+@oracle_for("forest.items", "_items_by_list")
 @oracle_for("forest.sparse_lanes", "list_pays")
 @given(
     seed=seeds,

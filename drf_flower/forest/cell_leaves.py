@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from drf_flower.compiled import Array, kernel, unsigned
-from drf_flower.forest.grower import Workspace
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.splitter import LANE_SIZE, LOW_HALF, goes_right
+from drf_flower.forest.workspace import Workspace
 
 
 class _Room(NamedTuple):

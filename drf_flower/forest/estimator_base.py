@@ -188,8 +188,7 @@ class ForestEstimator(BaseEstimator):  # type: ignore[misc]
         `values`, `base_values`, `data`, `feature_names`, `output_names` and `scale`, which names
         what the values add up to. Where shap is installed, it is a `shap.Explanation`.
         """
-        grouping = vars(self).get("grouping_columns_", ())
-        return explain_table(self._fitted(), X, background, grouping, self.n_jobs)
+        return explain_table(self._fitted(), X, background, self._predictor().grouping, self.n_jobs)
 
     @property
     def feature_importances_(self) -> Array:
@@ -229,7 +228,7 @@ class ForestEstimator(BaseEstimator):  # type: ignore[misc]
         if self._fitted().combiner == "softmax":
             raise AttributeError("this forest adds up log scores, so no tree predicts by itself")
         if "_views" not in vars(self):
-            self._views = tree_views(self._with_records())
+            self._views = tree_views(self._with_records(), self._predictor().grouping)
         return self._views
 
     @property

@@ -4,20 +4,11 @@
 A stack holds the nodes that wait. For each of them the grower
 
 1. totals its classes or targets, and makes it a leaf if it is pure, too deep or too small;
-2. draws features, and for each sorts the node's rows by bin into the splitter's items;
+2. draws features, and for each sorts the node's rows by bin into the splitter's items (items.py);
 3. partitions its stretch by the best cut, and pushes the two halves as its children.
 
-Nearly all time goes into step 2, and most nodes of a full tree are tiny, so there are three ways to
-sort. Many rows are summed into a histogram, a few are ranked by comparing all pairs, and the rest
-take a counting sort. A sparse table has a fourth: see sparse_lanes.py. Classes are renumbered in
-each node to those present, as *channels*, so that deep nodes do not pay for classes that they lack.
-splitter.py defines items, channels and amounts.
-
-Two numbers often share an int64, as high << 32 | low, so that one load or addition serves both:
-
-    the sample          class << 32 | weight
-    a node's sample     channel << 32 | weight
-    a histogram's cell  weight << 32 | distinct rows
+Classes are renumbered in each node to those present, as *channels*, so that deep nodes do not pay
+for classes that they lack. splitter.py defines items, channels and amounts.
 
 With a limit on its leaves, a tree grows best first. Step 3 then puts the split on the frontier in
 place of pushing the children, and whenever the stack is empty, the frontier's best split is made.
@@ -26,14 +17,10 @@ Nodes are made with links to their children. A last pass puts them into the brea
 trees.py, which needs no links.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from drf_flower.compiled import (
-    KEYS_AT_ONCE,
     Array,
-    count_below,
     inlined,
     kernel,
     prefetch,
@@ -43,119 +30,28 @@ from drf_flower.compiled import (
 )
 from drf_flower.forest.constraints import Constraints, bound_children, clipped, cut_limits
 from drf_flower.forest.frontier import add_split, take_best
-from drf_flower.forest.sparse_lanes import SparseLanes, list_pays
+from drf_flower.forest.items import sorted_items
+from drf_flower.forest.sparse_lanes import SparseLanes
 from drf_flower.forest.splitter import (
-    BIN_SHIFT,
     ENTROPY,
-    LANE_SIZE,
     LAST_BIN,
     LOW_HALF,
-    MISSING,
     POISSON,
     SQUARED_ERROR,
     Node,
     Search,
-    add_cell,
     best_cut,
     goes_right,
     midway,
     purity_of,
     split_code,
 )
+from drf_flower.forest.workspace import RANKED_ROWS, FinishedTree, Rules, TrainingSet, Workspace
 
-# These constants affect speed. Where two cuts tie, the way of sorting can also decide the winner.
-_RANKED_ROWS = 2 * KEYS_AT_ONCE  # up to here, two vector compares a row beat a counting sort
-_CELLS_PER_ROW = 3  # a histogram pays once it has no more cells than this for each row
-_FEWEST_HISTOGRAM_ROWS = 9  # fewer rows are ranked faster than even a tiny histogram is read
+# These constants affect only speed.
 _CACHED_BYTES = 2**20  # about a core's own cache; the codes of larger tables are worth prefetching
 _PREFETCHED_ROWS = 4096  # a larger node's rows lie so close that the processor fetches ahead itself
 _LINES_AHEAD = 48  # about as many loads as a core can have under way
-
-
-class Rules(NamedTuple):
-    """TreeSettings as whole numbers. `min_split` and `min_leaf` count distinct rows."""
-
-    criterion: int  # a value of splitter.CRITERIA
-    max_depth: int
-    max_features: int
-    min_split: int
-    min_leaf: int
-
-
-class TrainingSet(NamedTuple):
-    """What all trees and threads share, and only read."""
-
-    codes: Array  # lanes × rows, from bin_rows
-    lane_start: Array  # as in Bins
-    lane_bins: Array
-    targets: Array  # empty for classification, whose classes are in the sample
-
-
-class Workspace(NamedTuple):
-    """One thread's memory. The caller sets `sample` and `features` for each tree."""
-
-    sample: Array  # by row: class << 32 | weight, from sampling.draw_sample
-    features: Array  # a permutation, with those known to be constant in the node first
-    rows: Array  # the tree's rows, each node's together and ascending
-    spare: Array  # scratch for a node's rows, or for their codes
-    node_sample: Array  # by position in the node: channel << 32 | weight
-    amounts: Array  # by position in the node: weight × centred target
-    channel_of: Array  # by class; all -1 between uses
-    class_of: Array  # by channel
-    histogram: Array  # two cells for each bin and channel; all zero between uses
-    amount_histogram: Array  # the same, of amounts
-    keys: Array  # what _items_by_rank compares
-    stack: Array  # a waiting node's index, start and stop in `rows`, depth, and constant features
-    # By node: its code, then a split's left child, or a leaf's first entry and number of entries.
-    linked_nodes: Array
-    node_counts: Array  # by node, for leaves only: distinct rows and weight
-    node_impurities: Array  # likewise: weight × impurity, for regression
-    leaf_columns: Array  # the leaves' entries, in the order in which they were made
-    leaf_values: Array
-
-
-class FinishedTree(NamedTuple):
-    """Room for one tree in the layout of Trees. `grow_tree` says how much of it is filled."""
-
-    nodes: Array
-    leaf_sizes: Array
-    leaf_columns: Array
-    leaf_values: Array
-    gains: Array  # by feature
-    counts: Array  # for each leaf, with or without a row in the table, as in Workspace
-    impurities: Array
-
-
-def new_workspace(n_rows: int, n_features: int, width: int) -> tuple[Workspace, FinishedTree]:
-    """Memory for any tree on `n_rows` × `n_features`, whose leaves hold `width` numbers."""
-    space = Workspace(
-        sample=np.empty(n_rows, np.int64),
-        features=np.empty(n_features, np.int64),
-        rows=np.empty(n_rows + 1, np.uint32),
-        spare=np.empty(n_rows + 1, np.uint32),
-        node_sample=np.empty(n_rows, np.int64),
-        amounts=np.empty(n_rows),
-        channel_of=np.full(width, -1, np.int64),
-        class_of=np.empty(width + 1, np.int64),
-        histogram=np.zeros(2 * LANE_SIZE * width + LANE_SIZE, np.int64),
-        amount_histogram=np.zeros(2 * LANE_SIZE),
-        keys=np.zeros(_RANKED_ROWS + KEYS_AT_ONCE, np.int16),
-        stack=np.empty((n_rows + 1, 5), np.int32),
-        linked_nodes=np.empty((2 * n_rows, 3), np.int32),
-        node_counts=np.empty((2 * n_rows, 2), np.int32),
-        node_impurities=np.empty(2 * n_rows),
-        leaf_columns=np.empty(2 * n_rows, np.int32),  # a clipped leaf of one row has two entries
-        leaf_values=np.empty(2 * n_rows),
-    )
-    return space, FinishedTree(
-        nodes=np.empty(2 * n_rows, np.int32),
-        leaf_sizes=np.empty(n_rows, np.int32),
-        leaf_columns=np.empty_like(space.leaf_columns),
-        leaf_values=np.empty_like(space.leaf_values),
-        gains=np.empty(n_features),
-        counts=np.empty((n_rows, 2), np.int32),
-        impurities=np.empty(n_rows),
-    )
 
 
 @inlined
@@ -255,176 +151,6 @@ def _sum_counts(
 
 
 @inlined
-def _items_of_cells(space: Workspace, search: Search, node: Node, n_bins: int) -> int:
-    """Make an item of each cell of the histogram, and clear it. Returns the number of items."""
-    histogram, amount_histogram, width = space.histogram, space.amount_histogram, node.n_channels
-    n_items, n_rows, code = signed(0), 0, signed(0)
-    while n_rows < node.n_rows:
-        for channel in range(width):
-            even = unsigned(2 * (code * width + channel))
-            odd = even + unsigned(1)
-            cell = histogram[even] + histogram[odd]
-            histogram[even] = histogram[odd] = 0
-            n_rows += cell & LOW_HALF
-            if node.criterion >= SQUARED_ERROR:
-                search.amounts[unsigned(n_items)] = amount_histogram[even] + amount_histogram[odd]
-                amount_histogram[even] = amount_histogram[odd] = 0.0
-            n_items = add_cell(search, n_items, n_rows, code, channel, cell)
-        code = code + 1 if code + 1 < n_bins else MISSING
-    return int(n_items)
-
-
-@inlined
-def _items_by_list(
-    space: Workspace,
-    search: Search,
-    node: Node,
-    lanes: SparseLanes,
-    lane: int,
-    n_bins: int,
-    rows: Array,
-) -> int:
-    """_items_by_histogram for a sparse lane, whose usual bin gets what the listed rows leave over.
-
-    Returns 0 if no listed row is in the node.
-    """
-    histogram, amount_histogram, width = space.histogram, space.amount_histogram, node.n_channels
-    regression, usual = node.criterion >= SQUARED_ERROR, 2 * signed(lanes.usual[lane]) * width
-    n_usual, usual_amount = len(rows), node.amount
-    for entry in range(lanes.starts[lane], lanes.starts[lane + 1]):
-        row = lanes.rows[unsigned(entry)]
-        at = lanes.places[row]
-        if at < len(rows) and rows[at] == row:
-            packed = space.node_sample[at]
-            place = unsigned(2 * (lanes.codes[unsigned(entry)] * width + (packed >> 32)))
-            histogram[place] += packed << 32 | 1
-            histogram[unsigned(usual + 2 * (packed >> 32))] -= packed << 32
-            n_usual -= 1
-            if regression:
-                amount_histogram[place] += space.amounts[at]
-                usual_amount -= space.amounts[at]
-    if n_usual == len(rows):
-        return 0
-    if regression and n_usual:
-        amount_histogram[usual] = usual_amount
-    for channel in range(width):
-        histogram[usual + 2 * channel] += (
-            node.weight if regression else search.totals[channel]
-        ) << 32
-        if histogram[usual + 2 * channel]:  # any one of a bin's items can count all its rows
-            histogram[usual + 2 * channel] += n_usual
-            n_usual = 0
-    return _items_of_cells(space, search, node, n_bins)
-
-
-@inlined
-def _items_by_histogram(
-    space: Workspace, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
-) -> int:
-    """Make one item of all rows that share a bin and a channel. Returns the number of items."""
-    histogram, amount_histogram, width = space.histogram, space.amount_histogram, node.n_channels
-    regression = node.criterion >= SQUARED_ERROR
-    # Rows take turns between two cells, or each addition in a run of equal values would wait for
-    # the one before.
-    if regression:
-        for at in range(len(rows)):
-            place = unsigned(2 * lane[rows[at]] + (at & 1))
-            histogram[place] += space.node_sample[at] << 32 | 1
-            amount_histogram[place] += space.amounts[at]
-    else:
-        for at in range(len(rows)):
-            packed = space.node_sample[at]
-            place = unsigned(2 * (lane[rows[at]] * width + (packed >> 32)) + (at & 1))
-            histogram[place] += packed << 32 | 1
-    return _items_of_cells(space, search, node, n_bins)
-
-
-@inlined
-def _put_row(space: Workspace, search: Search, node: Node, at: int, code: int, rank: int) -> None:
-    """Make the node's row number `at`, whose bin is `code`, the item number `rank`."""
-    search.items[unsigned(rank)] = code << BIN_SHIFT | space.node_sample[at]
-    search.rows_through[at] = at + 1
-    if node.criterion >= SQUARED_ERROR:
-        search.amounts[unsigned(rank)] = space.amounts[at]
-
-
-@inlined
-def _items_by_rank(space: Workspace, search: Search, node: Node, lane: Array, rows: Array) -> int:
-    """Sort a few rows without a branch: a row's place is the number of smaller keys.
-
-    A key is the row's bin and then its position, so no two are equal. Returns the number of
-    items, or 0 if all rows share a bin.
-    """
-    keys, n_rows = space.keys, len(rows)
-    first, differences = lane[rows[0]], 0
-    for at in range(KEYS_AT_ONCE):
-        keys[unsigned(n_rows + at)] = 2**15 - 1  # padding, which is below no key
-    for at in range(n_rows):
-        code = lane[rows[at]]
-        keys[at] = code * _RANKED_ROWS + at
-        differences |= code ^ first
-    if not differences:
-        return 0
-    for at in range(n_rows):
-        rank = count_below(keys, 0, keys[at])
-        if n_rows > KEYS_AT_ONCE:
-            rank += count_below(keys, KEYS_AT_ONCE, keys[at])
-        _put_row(
-            space, search, node, at, signed(unsigned(keys[at]) // unsigned(_RANKED_ROWS)), rank
-        )
-    return n_rows
-
-
-@inlined
-def _items_by_counting(
-    space: Workspace, search: Search, node: Node, lane: Array, n_bins: int, rows: Array
-) -> int:
-    """Make one item of each row, by a counting sort. Returns the number of items."""
-    places, codes = space.histogram, space.spare
-    for at in range(len(rows)):
-        codes[at] = code = lane[rows[at]]
-        places[code] += 1
-    place = 0
-    for code in range(n_bins):
-        places[code], place = place, place + places[code]
-    places[MISSING] = place
-    for at in range(len(rows)):
-        _put_row(space, search, node, at, signed(codes[at]), places[codes[at]])
-        places[codes[at]] += 1
-    for code in range(LANE_SIZE):
-        places[code] = 0
-    return len(rows)
-
-
-@inlined
-def _sorted_items(
-    data: TrainingSet,
-    lists: SparseLanes | None,
-    space: Workspace,
-    search: Search,
-    node: Node,
-    index: int,
-    rows: Array,
-) -> int:
-    """Fill the search with the node's items in the lane `index`. Returns 0 if that is constant."""
-    lane, n_bins = data.codes[index], data.lane_bins[index]
-    if lists is not None and list_pays(lists, index, n_bins * node.n_channels, len(rows)):
-        n_items = _items_by_list(space, search, node, lists, index, n_bins, rows)
-        if not n_items:
-            return 0
-    elif (
-        n_bins * node.n_channels <= _CELLS_PER_ROW * len(rows)
-        and len(rows) >= _FEWEST_HISTOGRAM_ROWS
-    ):
-        n_items = _items_by_histogram(space, search, node, lane, n_bins, rows)
-    elif len(rows) <= _RANKED_ROWS:
-        return _items_by_rank(space, search, node, lane, rows)
-    else:
-        n_items = _items_by_counting(space, search, node, lane, n_bins, rows)
-    return n_items if (search.items[0] ^ search.items[n_items - 1]) >> BIN_SHIFT else 0
-
-
-@inlined
 def _find_split(
     data: TrainingSet,
     lists: SparseLanes | None,
@@ -460,7 +186,7 @@ def _find_split(
     at = fetched = n_constant
     prefetching = data.codes.size > _CACHED_BYTES and len(rows) <= _PREFETCHED_ROWS
     if lists is not None:
-        prefetching &= len(rows) <= _RANKED_ROWS  # larger nodes mostly read lists
+        prefetching &= len(rows) <= RANKED_ROWS  # larger nodes mostly read lists
         for place in range(len(rows)):
             lists.places[rows[place]] = place
     # `at == n_constant` means that every feature so far was constant, so one more is drawn.
@@ -476,7 +202,7 @@ def _find_split(
             fetched += 1
         feature, varies = features[at], False
         for index in range(data.lane_start[feature], data.lane_start[feature + 1]):
-            n_items = _sorted_items(data, lists, space, search, node, index, rows)
+            n_items = sorted_items(data, lists, space, search, node, index, rows)
             if n_items:
                 varies = True
                 if constraints is None:

@@ -11,13 +11,14 @@ from drf_flower.checks import refuse_past, within
 from drf_flower.compiled import Array
 from drf_flower.forest.binning import Bins
 from drf_flower.forest.cell_leaves import CellLeaves
-from drf_flower.forest.grower import FinishedTree, TrainingSet, Workspace, grow_tree, new_workspace
+from drf_flower.forest.grower import grow_tree
 from drf_flower.forest.sampling import Sampling, draw_sample, plan_sampling
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.sparse_lanes import SparseLanes
 from drf_flower.forest.splitter import LANE_SIZE, new_search
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, on_edges
+from drf_flower.forest.workspace import FinishedTree, TrainingSet, Workspace, new_workspace
 from drf_flower.limits import MAX_TREES_TIMES_CLASSES
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed

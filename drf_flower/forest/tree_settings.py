@@ -12,8 +12,8 @@ from drf_flower.checks import check_count, require
 from drf_flower.compiled import Array
 from drf_flower.forest.constraints import Constraints
 from drf_flower.forest.frontier import new_frontier
-from drf_flower.forest.grower import Rules
 from drf_flower.forest.splitter import CRITERIA, ENTROPY, LOW_HALF
+from drf_flower.forest.workspace import Rules
 from drf_flower.limits import MAX_BINS, MAX_ROWS
 from drf_flower.table.columns import Label
 from drf_flower.table.labels import positions

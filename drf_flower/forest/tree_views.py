@@ -4,6 +4,7 @@ Those functions ask for a DecisionTreeClassifier or DecisionTreeRegressor, so a 
 one. It replaces all that would grow or walk a tree by scikit-learn's code.
 """
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -66,13 +67,13 @@ class _TreeView:
         rows = TrainingRows.of(X, task, task.encode(y), sample_weight)
         alone, seed = range(self.index, self.index + 1), seed_from(self.random_state)
         fitted = fit_forest(rows, settings, alone, seed, task.combiners[0])
-        return self._show(fitted, 0, np.array(task.classes))
+        return self._show(fitted, 0, np.array(task.classes), ())
 
-    def _show(self, fitted: Fitted, at: int, classes: Array) -> Self:
+    def _show(self, fitted: Fitted, at: int, classes: Array, grouping: Collection[str]) -> Self:
         """Become the tree `at` of `fitted`, whose classes are to be called `classes`."""
         for cached in ("_predictor", "tree_"):
             vars(self).pop(cached, None)
-        self._whole, self._at = fitted, at
+        self._whole, self._at, self._grouping = fitted, at, grouping
         self.n_features_in_ = len(fitted.forest.schema.columns)
         if len(classes):
             self.classes_, self.n_classes_ = classes, len(classes)
@@ -82,7 +83,7 @@ class _TreeView:
     def _predictor(self) -> TablePredictor:
         check_is_fitted(self)
         schema, trees = self._whole.forest.schema, self._whole.forest.trees.take([self._at])
-        return TablePredictor(Forest.averaging(schema, trees), type(self).__name__)
+        return TablePredictor(Forest.averaging(schema, trees), type(self).__name__, self._grouping)
 
     @cached_property
     def tree_(self) -> TreeArrays:
@@ -141,12 +142,17 @@ def new_tree(
     return kind(**parameters, random_state=random_state, index=index)
 
 
-def tree_views(fitted: Fitted) -> tuple[TreeClassifier | TreeRegressor, ...]:
-    """A view of each tree of `fitted`. None is laid out before it is used."""
+def tree_views(
+    fitted: Fitted, grouping: Collection[str]
+) -> tuple[TreeClassifier | TreeRegressor, ...]:
+    """A view of each tree of `fitted`. None is laid out before it is used.
+
+    `grouping` names the columns by which the training rows were grouped.
+    """
     schema, views = fitted.forest.schema, []
     task, places = type(schema.task), np.arange(len(schema.classes), dtype=np.float64)
     usual = fitted.forest.grown_with or TreeSettings.of(task)
     for at, record in enumerate(fitted.records):
         settings, seed = (record.fit.settings, record.fit.seed) if record else (usual, None)
-        views.append(new_tree(task, settings, seed, at)._show(fitted, at, places))
+        views.append(new_tree(task, settings, seed, at)._show(fitted, at, places, grouping))
     return tuple(views)

@@ -1,0 +1,108 @@
+"""What the grower reads, the memory that it works in, and where it leaves a tree.
+
+Two numbers often share an int64, as high << 32 | low, so that one load or addition serves both:
+
+    the sample          class << 32 | weight
+    a node's sample     channel << 32 | weight
+    a histogram's cell  weight << 32 | distinct rows
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from drf_flower.compiled import (
+    KEYS_AT_ONCE,
+    Array,
+)
+from drf_flower.forest.splitter import (
+    LANE_SIZE,
+)
+
+RANKED_ROWS = 2 * KEYS_AT_ONCE  # up to here, two vector compares a row beat a counting sort
+
+
+class Rules(NamedTuple):
+    """TreeSettings as whole numbers. `min_split` and `min_leaf` count distinct rows."""
+
+    criterion: int  # a value of splitter.CRITERIA
+    max_depth: int
+    max_features: int
+    min_split: int
+    min_leaf: int
+
+
+class TrainingSet(NamedTuple):
+    """What all trees and threads share, and only read."""
+
+    codes: Array  # lanes × rows, from bin_rows
+    lane_start: Array  # as in Bins
+    lane_bins: Array
+    targets: Array  # empty for classification, whose classes are in the sample
+
+
+class Workspace(NamedTuple):
+    """One thread's memory. The caller sets `sample` and `features` for each tree."""
+
+    sample: Array  # by row: class << 32 | weight, from sampling.draw_sample
+    features: Array  # a permutation, with those known to be constant in the node first
+    rows: Array  # the tree's rows, each node's together and ascending
+    spare: Array  # scratch for a node's rows, or for their codes
+    node_sample: Array  # by position in the node: channel << 32 | weight
+    amounts: Array  # by position in the node: weight × centred target
+    channel_of: Array  # by class; all -1 between uses
+    class_of: Array  # by channel
+    histogram: Array  # two cells for each bin and channel; all zero between uses
+    amount_histogram: Array  # the same, of amounts
+    keys: Array  # what _items_by_rank compares
+    stack: Array  # a waiting node's index, start and stop in `rows`, depth, and constant features
+    # By node: its code, then a split's left child, or a leaf's first entry and number of entries.
+    linked_nodes: Array
+    node_counts: Array  # by node, for leaves only: distinct rows and weight
+    node_impurities: Array  # likewise: weight × impurity, for regression
+    leaf_columns: Array  # the leaves' entries, in the order in which they were made
+    leaf_values: Array
+
+
+class FinishedTree(NamedTuple):
+    """Room for one tree in the layout of Trees. `grow_tree` says how much of it is filled."""
+
+    nodes: Array
+    leaf_sizes: Array
+    leaf_columns: Array
+    leaf_values: Array
+    gains: Array  # by feature
+    counts: Array  # for each leaf, with or without a row in the table, as in Workspace
+    impurities: Array
+
+
+def new_workspace(n_rows: int, n_features: int, width: int) -> tuple[Workspace, FinishedTree]:
+    """Memory for any tree on `n_rows` × `n_features`, whose leaves hold `width` numbers."""
+    space = Workspace(
+        sample=np.empty(n_rows, np.int64),
+        features=np.empty(n_features, np.int64),
+        rows=np.empty(n_rows + 1, np.uint32),
+        spare=np.empty(n_rows + 1, np.uint32),
+        node_sample=np.empty(n_rows, np.int64),
+        amounts=np.empty(n_rows),
+        channel_of=np.full(width, -1, np.int64),
+        class_of=np.empty(width + 1, np.int64),
+        histogram=np.zeros(2 * LANE_SIZE * width + LANE_SIZE, np.int64),
+        amount_histogram=np.zeros(2 * LANE_SIZE),
+        keys=np.zeros(RANKED_ROWS + KEYS_AT_ONCE, np.int16),
+        stack=np.empty((n_rows + 1, 5), np.int32),
+        linked_nodes=np.empty((2 * n_rows, 3), np.int32),
+        node_counts=np.empty((2 * n_rows, 2), np.int32),
+        node_impurities=np.empty(2 * n_rows),
+        leaf_columns=np.empty(2 * n_rows, np.int32),  # a clipped leaf of one row has two entries
+        leaf_values=np.empty(2 * n_rows),
+    )
+    return space, FinishedTree(
+        nodes=np.empty(2 * n_rows, np.int32),
+        leaf_sizes=np.empty(n_rows, np.int32),
+        leaf_columns=np.empty_like(space.leaf_columns),
+        leaf_values=np.empty_like(space.leaf_values),
+        gains=np.empty(n_features),
+        counts=np.empty((n_rows, 2), np.int32),
+        impurities=np.empty(n_rows),
+    )
