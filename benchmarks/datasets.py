@@ -16,6 +16,14 @@ def real(name):
     return X, X.pop("label").to_numpy()
 
 
+def survival(name, keep=()):
+    """Without the columns `site` and `split`, but for those to `keep`."""
+    X = pd.read_parquet(DATA / "survival" / f"{name}.parquet")
+    y = np.empty(len(X), [("event", bool), ("time", float)])
+    y["event"], y["time"] = X.pop("event"), X.pop("time")
+    return X.drop(columns=[name for name in ("site", "split") if name in X and name not in keep]), y
+
+
 def paper(n_rows, n_features, n_classes=10, seed=0):
     informative = max(n_features // 10, int(np.log2(n_classes)) + 2)
     X, y = make_classification(

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         from_sklearn,
         load,
     )
+    from drf_flower.forest.survival_estimator import RandomSurvivalForest
     from drf_flower.local import federate
     from drf_flower.schema import Schema
     from drf_flower.study import Study
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "RandomForestClassifier",
     "RandomForestRegressor",
+    "RandomSurvivalForest",
     "Schema",
     "SitePolicy",
     "Study",
@@ -27,6 +29,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "RandomSurvivalForest": "forest.survival_estimator",
     "Schema": "schema",
     "SitePolicy": "federation.policy",
     "Study": "study",

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import onnx
+from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
 
 from drf_flower.checks import refuse_past
@@ -18,6 +19,7 @@ from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import starts_of, stretches
 from drf_flower.privacy.budget import guarantee_in_words
 from drf_flower.schema import Schema
+from drf_flower.tasks.regression import Regression
 
 # The newer TreeEnsemble operator gives a leaf one class only, so the older one is used.
 _OPSETS = {"": 17, "ai.onnx.ml": 3}
@@ -73,6 +75,9 @@ class _Graph:
 
 def to_onnx(forest: Forest) -> onnx.ModelProto:
     """`forest` as an ONNX model, with its column names, classes and any ε as metadata."""
+    if forest.combiner == "curve":  # its risk, which is the first number in each leaf
+        trees = replace(forest.trees, leaves=forest.trees.leaves.first_column())
+        forest = Forest.averaging(Schema.of(forest.schema, Regression()), trees, forest.federation)
     graph, schema = _Graph(), forest.schema
     values = _without_markers(graph, _inputs(graph, schema), schema)
     offset = _offset(forest) if forest.combiner == "mean" else 0.0

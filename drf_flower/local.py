@@ -18,7 +18,7 @@ from drf_flower.federation.site import Site, read_ask
 from drf_flower.methods import METHODS, check_study
 from drf_flower.packet import Packet
 from drf_flower.schema import Schema
-from drf_flower.study import Study
+from drf_flower.study import Evaluating, Study
 from drf_flower.threads import count_threads, in_order
 
 if TYPE_CHECKING:
@@ -118,8 +118,7 @@ def _in_study(
             faults += error.lines
     if faults:
         raise Faults(*faults)
-    accepted = bool(study.consortium and study.consortium.few_or_uneven_sites)
-    policy = policy or SitePolicy(leaf_floor=study.leaf_floor, plain_sums=accepted)
+    policy = policy or SitePolicy(leaf_floor=study.leaf_floor, plain_sums=study.few_or_uneven_sites)
     validation = study.validation
     if validation and study.schema:
         validation = conform(*validation, replace(study, group=None), "The validation table")
@@ -138,19 +137,21 @@ def federate(
     policy: SitePolicy | Sequence[SitePolicy] | None = None,
     group: str | None = None,
     classes: Sequence[Any] | None = None,
+    positive: Any = None,
+    horizon: float | None = None,
     n_estimators: int | None = None,
     criterion: str | None = None,
     max_depth: int | None = None,
     max_features: Literal["default", "sqrt", "log2"] | float | None = "default",
     min_samples_split: float = 2,
-    min_samples_leaf: float = 1,
+    min_samples_leaf: float | None = None,
     bootstrap: bool = True,
     max_samples: float | None = None,
     max_bins: int | None = None,
     class_weight: str | Mapping[Any, float] | None = None,
     voting: str = "soft",
     validation: tuple[Any, Any] | None = None,
-    evaluate: bool = False,
+    evaluate: Evaluating = False,
     schema: Schema | None = None,
     epsilon: float | None = None,
     delta: float | None = None,
@@ -169,26 +170,29 @@ def federate(
         method: One of those in docs/methods.md, which also gives the default.
         study: Gives the columns, floor and settings, and each site's table must fit it. Settings
             that are passed too replace its own. Its sites and keys are not used.
-        task: "classification" or "regression".
+        task: "classification", "regression" or "survival".
         policy: What may leave the sites: one SitePolicy, or one for each. It is open by default,
             and guarded with a `study`.
         group: The column of X that names each row's person. It is no feature.
         classes: All labels. Declare them if one is too rare for any guarded site to name.
+        positive: The class that figures such as average precision are about.
+        horizon: For survival, the time that calibration is about.
         n_estimators: Trees that each site grows, or the size of a forest that is grown together.
             The default is 100; with `epsilon`, a rule chooses.
         criterion: As in the estimators, like the eight settings below. The default is the task's.
         max_depth: The longest path in a tree.
         max_features: How many features a split considers. The default is the task's.
         min_samples_split: The fewest rows that are split.
-        min_samples_leaf: The fewest rows in a leaf. A site's policy may raise it.
+        min_samples_leaf: The fewest rows in a leaf: 1, or for survival 3. A policy may raise it.
         bootstrap: Whether each tree takes a sample of the rows.
         max_samples: The size of that sample.
         max_bins: The most bins of a feature.
         class_weight: A dict, "balanced" or "balanced_subsample".
         voting: "soft", "sv" or "wv", for a merged forest.
         validation: (X, y) at the coordinator, for ranking trees and calibrating `refit`.
-        evaluate: Sites keep a fifth of their rows out of training, and test on them. The counts
-            are in the result's `evaluations_`.
+        evaluate: With True, sites keep a fifth of their rows out of training, and test on them.
+            With "out-of-bag", for joint, all rows train and all are scored. The counts are in the
+            result's `evaluations_`.
         schema: A public Schema, used in place of what the sites describe.
         epsilon: With `delta`, train with this guarantee of differential privacy.
         delta: 1e-6 by default.

@@ -37,6 +37,7 @@ _WORDS = r"[;,\s]+"
 
 READING = {
     "target": Option("target", str, "COL", "The column to predict."),
+    "time": Option("time", str, "COL", "For survival: the time to the event or to censoring."),
     "drop": Option("drop", str, "COL", "Leave a column out.", True),
     "missing": Option("missing", str, "[COL=]MARK", "Take a value as missing, as in chol=0.", True),
     "labels": Option("label", str, "A,B=CLASS", "Map labels to a class, as in 1,2=disease.", True),
@@ -82,7 +83,9 @@ TRAINING = {
 # What a study says of its rows.
 SUBJECT = {
     "group": Option("group", str, "COL", "The column that names each row's person."),
+    "event": Option("event", str, "COL", "For survival: whether the event was seen, as 1 or 0."),
     "positive": Option("positive", str, "CLASS", "The class that scores are about."),
+    "horizon": Option("horizon", float, "TIME", "For survival: the time that scores are about."),
 }
 
 # How one table is dealt out to sites.

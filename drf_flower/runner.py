@@ -12,7 +12,7 @@ from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
 from drf_flower.report.folder import write_report
 from drf_flower.report.results import MethodResult, Results
-from drf_flower.study import Study
+from drf_flower.study import OUT_OF_BAG, Study
 
 if TYPE_CHECKING:
     from drf_flower.evaluation.split import Split
@@ -29,6 +29,7 @@ class Trained(msgspec.Struct, frozen=True, kw_only=True):
         split: The rows, if they are all at hand. The forests are then compared with baselines.
         site_forests: Each site's own forest, if training gave them. Otherwise the comparison grows
             them.
+        final: Trains the model to keep, by the chosen method, if that is not the one scored.
     """
 
     results: Results
@@ -36,6 +37,7 @@ class Trained(msgspec.Struct, frozen=True, kw_only=True):
     evaluations: Mapping[str, Evaluation[Any]] = {}
     split: "Split | None" = None
     site_forests: Mapping[str, Forest] | None = None
+    final: Callable[[str], Forest] | None = None
 
 
 # Trains a study: in this process, on Flower's nodes or on MPI ranks. Where several processes run
@@ -95,11 +97,18 @@ def conclude(study: Study, trained: Trained) -> tuple[Results, Forest | None]:
         results = compare(trained.split, forests, study, results, trained.site_forests)
     chosen = results.chosen if results.chosen in forests else next(iter(forests))
     model = forests[str(chosen)]
-    if not results.methods:
+    if trained.evaluations or not results.methods:
         scored = MethodResult(
             trees=len(model.trees), training=model.federation, evaluations=trained.evaluations
         )
-        results = replace(results, methods={str(chosen): scored})
-    importances = dict(zip(model.schema.names, model.feature_importances(), strict=True))
-    classes = results.classes or model.schema.classes
-    return replace(results, classes=classes, importances=importances), model
+        results = replace(
+            results,
+            methods={str(chosen): scored, **results.methods},
+            chosen=chosen,
+            validation="out-of-bag" if study.evaluate == OUT_OF_BAG else "hold-out",
+        )
+    results = replace(results, schema=results.schema or model.schema, tree=model.grown_with)
+    if not results.importances():
+        by_impurity = zip(model.schema.names, model.feature_importances().tolist(), strict=True)
+        results = replace(results, impurity=dict(by_impurity))
+    return results, trained.final(str(chosen)) if trained.final else model

@@ -11,6 +11,7 @@ from drf_flower.checks import refuse_past
 from drf_flower.limits import MAX_CLASSES
 from drf_flower.table import encoding
 from drf_flower.table.columns import Column, Features, Label, as_text, refuse_repeats
+from drf_flower.table.labels import positions
 from drf_flower.tasks import find_task
 from drf_flower.tasks.task import Task
 
@@ -23,6 +24,9 @@ class Schema(Features, frozen=True):
         classes: The labels, for a task that has any.
         task_name: The key `task` in a file. Where a file has none, the task is classification if
             it lists classes, and otherwise regression.
+        positive: The class that figures such as sensitivity are about, if it is named.
+        times: For survival, the grid that curves are known on.
+        horizon: For survival, the time that a report is about, if it is named.
         named: False for arrays, whose columns match by position.
         reading: The options with which the training files were read, if there were files.
     """
@@ -30,6 +34,9 @@ class Schema(Features, frozen=True):
     columns: tuple[Column, ...]
     classes: tuple[Label, ...] = ()
     task_name: str = msgspec.field(default="", name="task")
+    positive: Label | None = None
+    times: tuple[float, ...] = ()
+    horizon: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +45,10 @@ class Schema(Features, frozen=True):
         if not self.task_name:
             implied = "classification" if self.classes else "regression"
             msgspec.structs.force_setattr(self, "task_name", implied)
+        if self.positive is not None:
+            if (at := positions(self.classes, [self.positive])[0]) < 0:
+                raise ValueError(f"the positive class {self.positive!r} is not among the classes")
+            msgspec.structs.force_setattr(self, "positive", self.classes[at])
         self.task.check()
 
     @classmethod
@@ -47,6 +58,9 @@ class Schema(Features, frozen=True):
             features.columns,
             task.classes,
             task.name,
+            task.positive,
+            task.times,
+            task.horizon,
             named=features.named,
             reading=features.reading,
         )
@@ -54,7 +68,7 @@ class Schema(Features, frozen=True):
     @cached_property
     def task(self) -> Task:
         """The task, which knows the classes."""
-        return find_task(self.task_name)(self.classes)
+        return find_task(self.task_name)(self.classes, self.positive, self.times, self.horizon)
 
     @cached_property
     def width(self) -> int:

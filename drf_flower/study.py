@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Final, Literal, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -33,6 +33,10 @@ from drf_flower.threads import count_threads
 DEFAULT_METHOD, DEFAULT_PRIVATE_METHOD = "joint", "private"
 DEFAULT_TASK = "classification"
 DEFAULT_TREES = 100
+
+OUT_OF_BAG: Final = "out-of-bag"
+Evaluating = bool | Literal["out-of-bag"]
+_VALIDATIONS: dict[str, Evaluating] = {"none": False, "hold-out": True, OUT_OF_BAG: OUT_OF_BAG}
 
 OwnSettings = TypeVar("OwnSettings", bound=msgspec.Struct)
 
@@ -65,14 +69,11 @@ class Consortium(msgspec.Struct, frozen=True, kw_only=True):
             has none.
         address: The coordinator's HOST:PORT.
         certificate: The coordinator's, in PEM form. Sites trust no other.
-        few_or_uneven_sites: The sites accept sums among fewer than three of them, or in which one
-            holds most rows, although they then learn much of each other's rows.
     """
 
     sites: dict[str, str]
     address: str = ""
     certificate: str = ""
-    few_or_uneven_sites: bool = False
 
     @classmethod
     def of(cls, written: study_file.StudyFile) -> Self | None:
@@ -84,13 +85,12 @@ class Consortium(msgspec.Struct, frozen=True, kw_only=True):
             split_address(address)
         if (address or certificate) and not written.sites:
             raise ValueError("it has a coordinator, but no [sites]")
-        if not (written.sites or written.accept_few_or_uneven_sites):
+        if not written.sites:
             return None
         return cls(
             sites=written.site_keys(),
             address=address,
             certificate=certificate and spell_certificate(certificate),
-            few_or_uneven_sites=written.accept_few_or_uneven_sites,
         )
 
 
@@ -110,7 +110,8 @@ class Study:
         schema: A public schema, used in place of what the sites describe.
         classes: All labels, declared so that those too rare for any site to name are known.
         positive: The class that scores such as sensitivity are about.
-        target_range: The plausible values of a numeric target.
+        horizon: For survival, the time that the report is about.
+        target_range: The plausible values of a numeric target, or of a time.
         target_unit: What it is measured in.
         files: Where the rows are, if the run itself reads them.
         reading: How files are read.
@@ -120,8 +121,12 @@ class Study:
         group: The column that names each row's person.
         leaf_floor: The fewest people behind a leaf or a count, at sites that agree to the study.
         consortium: Set if sites agree to the study beforehand, and then answer nothing else.
+        few_or_uneven_sites: The sites accept sums among fewer than three of them, or in which one
+            holds most rows, although they then learn much of each other's rows.
         validation: (X, y) at the coordinator.
-        evaluate: Whether sites keep test rows out of training, and score the model on them.
+        evaluate: With True, sites keep test rows out of training and score the model on them. With
+            "out-of-bag", all rows train, and each is scored by the trees that did not sample it.
+        leave_site_out: Out of bag, also grow trees without each site, and score them there.
         secure_sums: Mask sums even where no site's policy requires it.
         min_sites: The run fails if fewer remain.
         n_jobs: Threads at the coordinator.
@@ -137,6 +142,7 @@ class Study:
     schema: Schema | None = None
     classes: tuple[Label, ...] = ()
     positive: Label | None = None
+    horizon: float | None = None
     target_range: tuple[float, float] | None = None
     target_unit: str = ""
     files: tuple[Path, ...] = ()
@@ -147,8 +153,10 @@ class Study:
     group: str | None = None
     leaf_floor: int = GUARDED_FLOOR
     consortium: Consortium | None = None
+    few_or_uneven_sites: bool = False
     validation: tuple[Any, Any] | None = None
-    evaluate: bool = False
+    evaluate: Evaluating = False
+    leave_site_out: bool = True
     secure_sums: bool = False
     min_sites: int = 1
     n_jobs: int | None = -1
@@ -177,7 +185,11 @@ class Study:
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
 
         # These stand for the task's own defaults.
-        for name, unset in (("criterion", None), ("max_features", "default")):
+        for name, unset in (
+            ("criterion", None),
+            ("max_features", "default"),
+            ("min_samples_leaf", None),
+        ):
             if plain.get(name, unset) == unset:
                 plain.pop(name, None)
         if isinstance(random_state, np.random.RandomState):
@@ -212,6 +224,10 @@ class Study:
         settings = dict(given)
         if (division := take(settings, DIVISION)) or len(files) == 1:
             settings["division"] = Division(**division)
+        if "event" in settings or "time" in settings:
+            settings |= _survival_options(take(settings, ("target", "event", "task")), settings)
+        elif settings.get("task") == "survival":
+            raise ValueError("survival takes --time and --event in place of --target")
         if "declared_classes" in settings:  # MPI's option `classes` is a number
             settings["classes"] = settings.pop("declared_classes")
         if "schema" in settings:
@@ -232,13 +248,14 @@ class Study:
                 task=target.task,
                 schema=schema,
                 reading=schema.reading,
-                positive=target.positive,
                 target_range=target.range,
                 target_unit=target.unit,
                 group=written.group,
                 leaf_floor=written.leaf_floor,
-                evaluate=written.validation == "hold-out",
+                evaluate=_VALIDATIONS[written.validation],
+                leave_site_out=written.leave_site_out,
                 consortium=Consortium.of(written),
+                few_or_uneven_sites=written.accept_few_or_uneven_sites,
             )
             if study.privacy and study.evaluate:
                 raise ValueError('with epsilon no exact score may leave: set validation = "none"')
@@ -281,11 +298,12 @@ class Study:
             raise ValueError(
                 f"the schema is one for {self.schema.task_name}, but the task is {self.task.name}"
             )
-        if self.schema and self.positive is not None:
-            classes = self.schema.classes
-            if (at := positions(classes, [self.positive])[0]) < 0:
-                raise ValueError(f"the positive class {self.positive!r} is not among the classes")
-            object.__setattr__(self, "positive", classes[at])
+        if self.evaluate not in _VALIDATIONS.values():
+            raise ValueError(f'evaluate is True, False or "{OUT_OF_BAG}", not {self.evaluate!r}')
+        if self.schema:
+            object.__setattr__(self, "schema", schema := self.aimed(self.schema))
+            object.__setattr__(self, "positive", schema.positive)
+            object.__setattr__(self, "horizon", schema.horizon)
         if self.schema and len(self.schema.classes) == 1:
             raise ValueError("the schema lists one class, and a model needs two or more classes")
         if self.schema and self.classes:
@@ -299,6 +317,11 @@ class Study:
         check_count("honest_sites", self.honest_sites, 1)
         if self.consortium and self.consortium.sites:
             self.check_honest_sites(len(self.consortium.sites))
+
+    def aimed(self, schema: Schema) -> Schema:
+        """`schema`, with the positive class and the horizon if the study names them."""
+        named = {"positive": self.positive, "horizon": self.horizon}
+        return msgspec.structs.replace(schema, **{k: v for k, v in named.items() if v is not None})
 
     def check_honest_sites(self, n_sites: int) -> None:
         """Raise ValueError if the study trusts more sites than the `n_sites` that take part."""
@@ -322,7 +345,10 @@ class Study:
         consortium = self.consortium or Consortium(sites={})
         target = {
             "column": reading.target,
+            "time": reading.time,
             "task": self.task.name,
+            "times": study_file.range_terms(schema.times if schema else ()),
+            "horizon": None if self.horizon is None else study_file.range_terms([self.horizon])[0],
             "classes": list(schema.classes if schema else self.classes),
             "positive": self.positive,
             "labels": reading.labels,
@@ -336,9 +362,10 @@ class Study:
             "version": 1,  # the oldest that has these keys
             "group": self.group,
             "missing": study_file.cell_terms("*", reading)["missing"],
-            "validation": "hold-out" if self.evaluate else "none",
+            "validation": next(name for name, how in _VALIDATIONS.items() if how == self.evaluate),
+            "leave_site_out": self.leave_site_out,
             "leaf_floor": self.leaf_floor,
-            "accept_few_or_uneven_sites": consortium.few_or_uneven_sites,
+            "accept_few_or_uneven_sites": self.few_or_uneven_sites,
             "target": lean(target, study_file.TargetEntry),
             "method": lean(self._method_terms(), study_file.MethodEntry),
             "columns": [lean(column, study_file.ColumnEntry) for column in columns],
@@ -401,6 +428,15 @@ class Study:
         return self.task.combiners[0] if voting == "soft" else voting
 
 
+def _survival_options(chosen: dict[str, Any], others: Mapping[str, Any]) -> dict[str, str]:
+    """The `chosen` event column as the target of a study, which `others` must give a time."""
+    if "target" in chosen or "event" not in chosen or "time" not in others:
+        raise ValueError("--time and --event go together, in place of --target")
+    if chosen.get("task", "survival") != "survival":
+        raise ValueError(f"--time and --event are for survival, not for {chosen['task']}")
+    return {"target": chosen["event"], "task": "survival"}
+
+
 def _declared(classes: Any, task: type[Task]) -> tuple[Label, ...]:
     labels = () if isinstance(classes, str) else tuple(task.count_labels(list(classes)))
     if len(labels) < 2:
@@ -408,6 +444,6 @@ def _declared(classes: Any, task: type[Task]) -> tuple[Label, ...]:
     return labels
 
 
-_ABOUT_ROWS = {"task", "schema", "group", "classes", "declared_classes", "positive"}
+_ABOUT_ROWS = {"task", "schema", "group", "classes", "declared_classes", "positive", "horizon"}
 # The fields that `Study.of` works out, and that are therefore no settings.
 _DERIVED = {"seed", "tree", "privacy", "method_settings"}

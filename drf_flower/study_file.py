@@ -4,7 +4,7 @@ The keys and their defaults are stored, and enter fingerprints: add keys, but ch
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import date, timedelta
 from typing import Any, Literal
 
@@ -66,7 +66,10 @@ class TargetEntry(msgspec.Struct, kw_only=True):
     """The [target] table."""
 
     column: str
+    time: str | None = None
     task: str = "classification"
+    times: list[float] = []
+    horizon: float | None = None
     classes: list[Label] = []
     positive: Label | None = None
     labels: dict[str, Label] = {}
@@ -111,7 +114,8 @@ class StudyFile(msgspec.Struct, kw_only=True):
     version: int
     group: str | None = None
     missing: list[Label] = []
-    validation: Literal["hold-out", "none"] = "none"
+    validation: Literal["out-of-bag", "hold-out", "none"] = "none"
+    leave_site_out: bool = True
     leaf_floor: int = 5
     accept_few_or_uneven_sites: bool = False
     target: TargetEntry
@@ -127,6 +131,7 @@ class StudyFile(msgspec.Struct, kw_only=True):
         missing = {"*": self.missing} | {name: entry.missing for name, entry in entries.items()}
         return Reading(
             target=self.target.column,
+            time=self.target.time,
             missing={name: _texts(markers) for name, markers in missing.items() if markers},
             labels={label: as_text(name) for label, name in sorted(self.target.labels.items())},
             numbers=tuple(name for name, entry in entries.items() if entry.text_is_missing),
@@ -135,16 +140,24 @@ class StudyFile(msgspec.Struct, kw_only=True):
     def schema(self) -> Schema:
         """The columns, task and classes."""
         target = self.target
-        names = [target.column, *filter(None, [self.group]), *(c.name for c in self.columns)]
+        names = [
+            target.column,
+            *filter(None, [target.time, self.group]),
+            *(c.name for c in self.columns),
+        ]
         refuse_repeats(map(fold, names), "among the target, the group and the columns, the name")
         refuse_repeats(map(as_text, target.classes), "class")
-        for label, name in target.labels.items():
+        survival = target.task == "survival"
+        require(survival == bool(target.time), "a target has a time if its task is survival")
+        for label, name in () if survival else target.labels.items():
             fault = f"the label {label!r} stands for {name!r}, which is not among the classes"
             require(positions(target.classes, [name])[0] >= 0, fault)
         require(not (target.classes and target.range), "a target has classes or a range, not both")
         Column(target.column, bounds=target.range)  # checks the range
         columns = tuple(entry.column() for entry in self.columns)
-        return Schema(columns, sorted_classes(target.classes), target.task, reading=self.reading())
+        aims = target.positive, tuple(target.times), target.horizon
+        classes = sorted_classes(target.classes)
+        return Schema(columns, classes, target.task, *aims, reading=self.reading())
 
     def training(self) -> dict[str, Any]:
         """The method and its settings, as `Study.of` takes them."""
@@ -216,7 +229,7 @@ def column_terms(column: Column, reading: Reading) -> dict[str, Any]:
     }
 
 
-def range_terms(bounds: tuple[float, float] | None, of_dates: bool = False) -> list[float | date]:
+def range_terms(bounds: Sequence[float] | None, of_dates: bool = False) -> list[float | date]:
     """`bounds` as the file writes them: whole numbers with no point, or as days if `of_dates`."""
     ends = [end if end % 1 or abs(end) > 2**53 else int(end) for end in bounds or ()]
     return [EPOCH + timedelta(end) if of_dates and not end % 1 else end for end in ends]

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from mpi4py import MPI
 
-from drf_flower import RandomForestClassifier, federate
+from drf_flower import RandomForestClassifier, RandomSurvivalForest, federate
 from drf_flower.scaling import fit_forest, ranks
 from drf_flower.scaling.binning import bin_together
 from drf_flower.scaling.sources import Selection
@@ -71,6 +71,20 @@ def check_joint_equals_federate_with_one_class_a_rank():
         np.testing.assert_equal(forest.gather().forest_.trees.nodes, expected.forest_.trees.nodes)
         np.testing.assert_equal(forest.predict(frame), expected.predict(frame))
         assert expected.score(frame, targets) > 0.95
+
+
+def check_survival_equals_the_estimator_and_federate():
+    outcome = np.rec.fromarrays([y > 0, np.exp(X[:, 0] / 4)], names="event,time")
+    settings = {"n_estimators": 4, "random_state": 3}
+    shared = fit_forest(comm, X, outcome, task="survival", **settings)
+    np.testing.assert_equal(
+        shared.predict(X), RandomSurvivalForest(**settings).fit(X, outcome).predict(X)
+    )
+    sites = [(X[y == rank], outcome[y == rank]) for rank in range(comm.size)]  # rank 0 has no event
+    joint = fit_forest(comm, *sites[comm.rank], data="joint", task="survival", **settings).gather()
+    expected = federate(sites, task="survival", **settings)
+    curves = (each.predict_survival_function(X, return_array=True) for each in (joint, expected))
+    np.testing.assert_equal(*curves)
 
 
 def check_regression_votes_on_one_scale():

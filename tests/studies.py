@@ -34,7 +34,8 @@ class Hospitals:
         features = X.drop(columns=[settings["group"]]) if "group" in settings else X
         settings = {
             "schema": Schema.infer(features, y, settings.get("task", "classification")),
-            "consortium": Consortium(sites=keys, few_or_uneven_sites=accept),
+            "consortium": Consortium(sites=keys),
+            "few_or_uneven_sites": accept,
             "n_estimators": 4,
             "random_state": 0,
         } | settings

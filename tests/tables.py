@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from sklearn.datasets import make_classification
 
 from drf_flower.packet import pack
-from drf_flower.tasks.class_tally import ClassTally
-from drf_flower.tasks.regression import ErrorTally
+from drf_flower.tasks.classification import Classification
+from drf_flower.tasks.regression import Regression
 
 
 def blobs(n_rows=600, n_classes=3, n_features=8, seed=0):
@@ -43,6 +43,15 @@ def curve(n_rows=900, seed=0):
     return X, 3 * np.sin(X[:, 0]) + X[:, 1] ** 2 + rng.normal(size=n_rows) / 5
 
 
+def lifetimes(n_rows=900, seed=0):
+    """A DataFrame, and times to an event that follow from it, a third of them censored."""
+    X, _ = patients(n_rows, seed)
+    rng = np.random.default_rng(seed + 1)
+    time = rng.exponential(400 * np.exp((55 - X.age) / 25 - (X.ward == "north")))
+    end = rng.uniform(0, 1500, n_rows)
+    return X, np.rec.fromarrays([time <= end, np.minimum(time, end)], names="event,time")
+
+
 def deal(X, y, parts):
     """Sites from a number of equal parts, or from lists of rows."""
     if isinstance(parts, int):
@@ -63,6 +72,11 @@ def leaf_rows(model, values):
     return np.bincount(reached.ravel(), minlength=len(forest.trees.nodes))[forest.trees.nodes <= 0]
 
 
-def tally(outputs, truth, floor=1, rival=None):
+def tally(outputs, truth, floor=1, rival=None, people=None):
     """The tally of class probabilities, or of predicted numbers."""
-    return (ClassTally if np.ndim(outputs) == 2 else ErrorTally).of(outputs, truth, floor, rival)
+    task = (
+        Classification(tuple(range(np.shape(outputs)[1])))
+        if np.ndim(outputs) == 2
+        else Regression()
+    )
+    return task.tally(outputs, truth, floor, rival, people)

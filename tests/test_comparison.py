@@ -126,7 +126,7 @@ def test_baselines_and_gains_come_from_the_sites_own_trees(wine):
     assert methods["pooled"].summary()["accuracy"] > mean
     assert list(methods["all"].evaluations) == list(split.train)
     for site in methods["all"].evaluations.values():
-        assert site.federated.gain[0] == site.federated.correct - site.own.correct
+        assert site.federated.gain[0] == pytest.approx(site.own.loss - site.federated.loss)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from drf_flower.methods.merge.messages import Grow
 from drf_flower.privacy import noise
 from drf_flower.report.page import render
 from drf_flower.report.results import MethodResult, Results
+from drf_flower.report.sections import sections_of
 from drf_flower.tasks.tally import combine
 
 SECRET = b"s" * 32
@@ -79,10 +80,14 @@ def test_noised_scores_are_roughly_right_and_cost_what_is_stated(n_classes, spen
     site = ForestClient(*rows, policy=SitePolicy(secret=SECRET)).make_site("a")
     reply(site, Finish(forest, (1, forest.grown_with)))
     exact, sent = site.scores.exact.federated, site.scores.sent.federated
-    sent.check(forest.schema.width)
+    sent.check(forest.schema.task.empty_tally())
     for name in ("accuracy", "auc") if n_classes else ("rmse",):
         assert sent.metrics()[name] == pytest.approx(exact.metrics()[name], rel=0.15)
-    assert sent.headline().low < exact.headline().value < sent.headline().high
+    for found, true in (
+        (sent.estimates()[sent.headline_metric], exact.metrics()[sent.headline_metric]),
+        (sent.paired_gain(), exact.paired_gain().value),
+    ):
+        assert found.low < true < found.high
     assert 0 < sum(spent) <= scoring.EVALUATION_RHO * (1 + 1e-9)
 
 
@@ -104,7 +109,8 @@ def test_the_model_arrives_and_says_why_it_has_no_scores():
     assert "Site 0 gave no evaluation: it has used its 0" in model.federation_.notes[0]
     model = run()
     scored = {"all": MethodResult(evaluations=model.evaluations_)}
-    assert "add noise" in render(Results(title="", methods=scored))
+    results = Results(title="", methods=scored)
+    assert "add noise" in render(results, sections_of(results))
     assert combine(each.federated for each in model.evaluations_.values()).rows == 120
 
 
@@ -115,13 +121,16 @@ def test_a_study_that_is_run_again_gets_the_same_noised_scores(tmp_path):
     assert first.same_as(again)
 
 
-def test_a_model_that_the_sites_built_gets_exact_counts_at_no_cost():
+def test_a_model_that_the_sites_built_gets_rounded_counts_at_no_cost():
     rows = blobs(1500, 2)
     forest = RandomForestClassifier(3, max_depth=2, random_state=0).fit(*rows).forest_
     _, site = scored(rows, forest, max_evaluations=0)
-    exact, sent, _ = scoring.evaluate(site._rows, Finish(forest, ALONE), built_here=True)
-    assert (sent.federated.correct, sent.federated.noise_variance) == (exact.federated.correct, 0)
-    assert sent.federated.loss == round(exact.federated.loss)
+    exact, sent, _ = scoring.score_held_out(site._rows, Finish(forest, ALONE), built_here=True)
+    assert (sent.federated.step, sent.federated.noise_variance) == (5, 0)
+    assert sent.federated.correct == 5 * round(exact.federated.correct / 5)
+    assert sent.federated.metrics()["brier"] == pytest.approx(
+        exact.federated.metrics()["brier"], abs=0.001
+    )
 
 
 def test_tree_scores_have_noise_that_asking_again_does_not_average_out():
@@ -148,7 +157,6 @@ def test_rounded_tallies_carry_no_row_in_their_last_digits(classes):
     def rounded(nudge):
         outputs = share + nudge * (np.arange(300) == 0)
         outputs = np.column_stack([1 - outputs, outputs]) if classes else outputs
-        return tally(outputs, truth, 5, rival=outputs[::-1]).rounded()
+        return tally(outputs, truth, 5, rival=outputs[::-1])
 
-    rounded(0).check(2 if classes else 1)
     assert rounded(0) == rounded(1e-5)

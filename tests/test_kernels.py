@@ -44,6 +44,7 @@ from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, _count_table_leaves
 from drf_flower.privacy.walk import Paths, add_along
 from drf_flower.tasks.regression import Regression
+from drf_flower.tasks.time_to_event import concordance
 
 EXEMPT = ("federation.",)
 seeds = st.integers(0, 10**6)
@@ -408,6 +409,17 @@ def test_the_output_is_the_mean_of_the_leaves_reached(kind):
     expected = by_node[[[naive_leaf(trees, tree, row) for row in X] for tree in range(3)]].mean(0)
     outputs = forest.outputs(np.tile(X, (15, 1)))  # more rows than one tile holds
     assert np.allclose(outputs.reshape(15, 150, width), expected, atol=1e-6)
+
+
+@oracle_for("tasks.time_to_event", "_weigh_earlier")
+@given(seed=seeds)
+def test_concordance_counts_every_comparable_pair(seed):
+    rng = np.random.default_rng(seed)
+    (risks, times, weights), events = 1 + rng.integers(6, size=(3, 25)), rng.random(25) < 0.6
+    later = (times[:, None] < times) | ((times[:, None] == times) & ~events)
+    pairs = later * np.outer(weights * events, weights)
+    expected = (pairs * (np.sign(risks[:, None] - risks) + 1) / 2).sum() / pairs.sum()
+    assert concordance(risks, times, events, weights.astype(float))[0] == pytest.approx(expected)
 
 
 @oracle_for("forest.cell_leaves", "_fill_leaves")

@@ -101,7 +101,7 @@ def test_an_earlier_model_beside_new_results_is_announced(folder):
 
 def test_a_fault_in_the_report_does_not_lose_the_model(folder, monkeypatch):
     before = files_in(folder)
-    monkeypatch.setattr("drf_flower.report.page.render", lambda results: 1 / 0)
+    monkeypatch.setattr("drf_flower.report.page.render", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         write_run(folder, "later", 2)
     assert load(folder / "unreported-model.drf").n_estimators == 2

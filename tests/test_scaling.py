@@ -27,7 +27,7 @@ SMALL = "--samples 800 --features 30"
 @pytest.fixture(autouse=True)
 def no_pages(monkeypatch):
     """Drawing them takes most of a small run's time. The slow tests do draw them."""
-    monkeypatch.setattr("drf_flower.report.page.render", lambda results: "")
+    monkeypatch.setattr("drf_flower.report.page.render", lambda *_: "")
 
 
 def run(line, out):

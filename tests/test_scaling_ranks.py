@@ -62,7 +62,7 @@ def test_ranks_threads_and_inference_change_nothing(tmp_path, options, counts):
 @on_both_clusters
 def test_the_library_on_three_ranks(cluster):
     done = run(cluster.python("-m", "mpi4py", HERE / "mpi_script.py", cluster.ranks_by_host[0]))
-    assert "7 checks passed" in done.stdout, done.stderr
+    assert "8 checks passed" in done.stdout, done.stderr
 
 
 def test_ranks_read_their_own_row_groups(tmp_path):

@@ -195,7 +195,7 @@ def test_keys_and_a_study_for_sites(run):
     last_line = run(*command).out.splitlines()[-1]
     study, secret = Study.load("study.toml"), tls_key_path("study.toml")
     assert last_line == f"Fingerprint: {study.fingerprint}"
-    assert (study.methods, study.evaluate, study.leaf_floor) == (("joint",), True, 5)
+    assert (study.methods, study.evaluate, study.leaf_floor) == (("joint",), "out-of-bag", 5)
     assert study.consortium.sites["b"] == Path("b.key.pub").read_text().strip()
     assert "PRIVATE" not in Path("study.toml").read_text()
     assert secret.stat().st_mode & 0o777 == Path("a.key").stat().st_mode & 0o777 == 0o600

@@ -68,7 +68,7 @@ def test_the_server_sees_only_noise_but_gets_the_plain_model(method):
 
         def record(site, request, reply):
             is_open = not isinstance(ask_in(request).request, Sealed)
-            if is_open and isinstance(sums := answer_in(reply).reply, Sums):
+            if is_open and isinstance(sums := answer_in(reply).reply, Sums) and sums.vectors:
                 inbox.append(np.concatenate([vector.view(np.uint8) for vector in sums.vectors]))
             return reply
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from drf_flower.checks import Faults
-from drf_flower.cli.commands import check, export, predict, schema, simulate
+from drf_flower.cli.commands import check, evaluate, export, predict, schema, simulate
 from drf_flower.cli.deployment_commands import coordinate, site
 from drf_flower.cli.study_commands import fingerprint, key, study
 from drf_flower.command_line import new_app
@@ -19,6 +19,7 @@ def build_app() -> typer.Typer:
     for command in (
         check,
         simulate,
+        evaluate,
         predict,
         export,
         schema,

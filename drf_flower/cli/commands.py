@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from drf_flower.command_line import with_options
-from drf_flower.options import DIVISION, READING, take
+from drf_flower.options import DIVISION, READING, SUBJECT, take
 from drf_flower.table.reading import parse_reading
 
 if TYPE_CHECKING:
@@ -21,10 +21,17 @@ StudyFile = Annotated[
     Path | None, Option("--study", metavar="FILE", help="A study, in place of --target.")
 ]
 
+MappingFile = Annotated[
+    Path | None, Option(metavar="FILE", help="How the file differs from the study.")
+]
+
 _RULES = ("leaf_floor", "keep_columns")
 _TRAINING = (
     "task",
+    "event",
+    "horizon",
     "group",
+    "positive",
     "declared_classes",
     "methods",
     "random_state",
@@ -34,7 +41,9 @@ _TRAINING = (
 )
 _PRIVACY = ("epsilon", "delta", "honest_sites", "schema")
 # The rest say what to predict, which the model has settled.
-_READING_TO_PREDICT = [n for n in READING if n not in ("target", "drop", "labels", "categories")]
+_READING_TO_PREDICT = [
+    n for n in READING if n not in ("target", "time", "drop", "labels", "categories")
+]
 
 
 def _take_policy(given: dict[str, Any]) -> "SitePolicy":
@@ -45,8 +54,8 @@ def _take_policy(given: dict[str, Any]) -> "SitePolicy":
 
 
 def _require_target(given: dict[str, Any], study: Path | None, mapping: object) -> None:
-    if not study and "target" not in given:
-        raise BadParameter("give --target, or --study")
+    if not study and given.keys().isdisjoint({"target", "time", "event"}):
+        raise BadParameter("give --target, or --time and --event, or --study")
     if mapping and not study:
         raise BadParameter("--mapping goes with --study")
 
@@ -56,15 +65,13 @@ def _tell(notes: Iterable[str]) -> None:
         print(note, file=sys.stderr)
 
 
-@with_options([*READING, "task", "group", *_RULES])
+@with_options([*READING, "event", "task", "group", *_RULES])
 def check(
     file: File,
     given: dict[str, Any],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     study_file: StudyFile = None,
-    mapping: Annotated[
-        Path | None, Option(metavar="FILE", help="How the file differs from the study.")
-    ] = None,
+    mapping: MappingFile = None,
 ) -> None:
     """Show how a file is read, and what would leave the site or whether it fits a study."""
     from drf_flower.cli.inspection import summary, summary_in_study
@@ -79,7 +86,9 @@ def check(
     print(summary(file.stem, read_table(file, study.reading), study, policy, as_json))
 
 
-@with_options([*READING, "task", "keep_columns"], required=["target"])
+@with_options(
+    [*(name for name in READING if name != "time"), "task", "keep_columns"], required=["target"]
+)
 def schema(
     file: Annotated[Path, Argument(help="A public or made-up table with the sites' columns.")],
     out: Annotated[Path, Option(metavar="FILE", help="The JSON file to write.")],
@@ -122,25 +131,60 @@ def simulate(
         list[str] | None,
         Option(metavar="SITE=FILE", help="How a site's file differs from the study."),
     ] = None,
+    all_rows: Annotated[
+        bool, Option("--all-rows", help="After scoring, train the saved model again on all rows.")
+    ] = False,
 ) -> None:
     """Rehearse a federation on this machine, and write a report."""
     from drf_flower.cli.rehearsal import rehearse, rehearse_study
 
     _require_target(given, study_file, mapping)
     if study_file:
-        print(rehearse_study(files, study_file, mapping or [], given, out))
+        print(rehearse_study(files, study_file, mapping or [], given, out, all_rows))
     else:
         policy = _take_policy(given)
-        print(rehearse(files, given, policy, out))
+        print(rehearse(files, given, policy, out, all_rows))
 
 
-@with_options(_READING_TO_PREDICT)
+@with_options([*(name for name in READING if name not in ("drop", "categories")), *SUBJECT])
+def evaluate(
+    model: Model,
+    file: File,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the report.")],
+    given: dict[str, Any],
+    study_file: Annotated[
+        Path | None, Option("--study", metavar="FILE", help="A study that the file must fit.")
+    ] = None,
+    mapping: MappingFile = None,
+) -> None:
+    """Validate a model on a new site's labelled rows, and write a report.
+
+    The file is read with the options that the model was trained with, and any that are given.
+    """
+    from drf_flower.cli.external_validation import validate
+
+    if mapping and not study_file:
+        raise BadParameter("--mapping goes with --study")
+    print(validate(model, file, given, study_file, mapping, out))
+
+
+@with_options([*_READING_TO_PREDICT, "positive"])
 def predict(
     model: Model,
     file: File,
     given: dict[str, Any],
     copy: Annotated[
         list[str] | None, Option(metavar="COL", help="Put a column, such as an id, in front.")
+    ] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="P", help="Predict the positive class from this probability.")
+    ] = None,
+    at: Annotated[
+        list[float] | None,
+        Option(metavar="TIME", help="Give the chance of the event by this time."),
+    ] = None,
+    coverage: Annotated[
+        float | None, Option(metavar="P", help="Add an interval that holds this share of targets.")
     ] = None,
     explain: Annotated[
         int | None, Option(metavar="N", min=1, help="Add each row's N strongest reasons.")
@@ -154,13 +198,22 @@ def predict(
 
     The file is read with the options that the model was trained with, and any that are given.
     """
+    from msgspec.structs import replace
+
+    from drf_flower.cli.decisions import Wanted
     from drf_flower.cli.prediction import write_predictions
     from drf_flower.forest.storage import load_forest
 
     if background and not explain:
         raise BadParameter("--background needs --explain")
-    reading, forest, out = parse_reading(**given), load_forest(model), sys.stdout.buffer
-    _tell(write_predictions(forest, file, reading, copy or (), out, explain, background))
+    forest, wanted, out = (
+        load_forest(model),
+        Wanted(threshold, at or (), coverage),
+        sys.stdout.buffer,
+    )
+    forest = replace(forest, schema=replace(forest.schema, **take(given, ["positive"])))
+    reading = parse_reading(**given)
+    _tell(write_predictions(forest, file, reading, copy or (), out, wanted, explain, background))
     out.flush()
 
 

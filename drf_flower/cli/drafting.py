@@ -19,20 +19,26 @@ from drf_flower.cli.study_text import study_text
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site_table import SiteTable
 from drf_flower.keys import parse_public_key, spell_public_key
-from drf_flower.methods import load_study
+from drf_flower.methods import METHODS, load_study
 from drf_flower.schema import Schema
 from drf_flower.site_data.comparison import count_people
-from drf_flower.study import Consortium, Study
+from drf_flower.study import OUT_OF_BAG, Consortium, Evaluating, Study
 from drf_flower.study_file import EPOCH
-from drf_flower.table.columns import Column, as_text
+from drf_flower.table.columns import Column, Features, as_text
 from drf_flower.table.encoding import describe_features, encode
 from drf_flower.table.files import read_table
 from drf_flower.table.labels import positions, sorted_classes
+from drf_flower.tasks.rounding import to_digits
+from drf_flower.tasks.time_grid import public_times
 from drf_flower.toml_file import spell
 
 # Whole numbers under _CODES_BELOW, of at most _MOST_CODES values, are taken for codes. With more
 # they are likelier counts or scores, of which another site may well have higher ones.
 _MOST_CODES, _CODES_BELOW = 7, 100
+# Only a fifth of the trees score a row. With 20, their noise takes a tenth off the calibration
+# slope. Small tables can afford more.
+_TREES_OUT_OF_BAG, _SMALL_SAMPLE = 300, 5000
+_GROUP = "It looks like an identifier and repeats, so it is the study's group."
 _RARE = "Some {} of the sample are left out, as too few people have them. Add any that count."
 
 
@@ -51,7 +57,7 @@ def write_study(
         given: The options of the study, by name.
         sites: Each is NAME=FILE, with the file of that site's public key.
         address: The coordinator's, or none.
-        few_or_uneven_sites: As in Consortium.
+        few_or_uneven_sites: As in Study.
         out: The study file.
     """
     require(sites or not address, "--address needs a --site NAME=FILE.pub for each site")
@@ -62,15 +68,21 @@ def write_study(
     }
     require(len(options["methods"]) == 1, "a study has one --method")
     kept = options.pop("keep_columns", ())
-    study = Study.from_options(options | {"evaluate": "epsilon" not in given})
+    study = Study.from_options(options)
+    method = METHODS.get(study.methods[0])
+    scores: Evaluating = OUT_OF_BAG if method and method.out_of_bag else True
+    study = dataclasses.replace(
+        study, evaluate=not study.privacy and scores, few_or_uneven_sites=few_or_uneven_sites
+    )
     certificate, tls_key = new_certificate(split_address(address)[0]) if address else ("", b"")
     consortium = Consortium(
         sites=_read_keys(sites),
         address=address,
         certificate=certificate,
-        few_or_uneven_sites=few_or_uneven_sites,
     )
     table = read_table(sample, study.reading)
+    if study.evaluate == OUT_OF_BAG and not study.n_estimators and len(table.X) <= _SMALL_SAMPLE:
+        study = dataclasses.replace(study, n_estimators=_TREES_OUT_OF_BAG)
     draft = _Draft(study, table.X, table.y, kept)
     study = dataclasses.replace(draft.study(), consortium=consortium)
     text = study_text(study, draft.remarks, draft.left_out).encode()
@@ -110,6 +122,7 @@ class _Draft:
         self._table = SiteTable("sample", X, y, policy, study.group)
         people = self._table.people
         self._people = np.arange(len(X)) if people is None else people
+        self._target = str(study.reading.target if study.reading.time else y.name)
         self.remarks: dict[str, str] = {}
         self.left_out: list[str] = []
 
@@ -117,6 +130,9 @@ class _Draft:
         study, table = self._study, self._table.table
         features, columns = describe_features(table), []
         for column, values in zip(features.columns, encode(features, table).T, strict=True):
+            if column.name == self._table.found_group:
+                self.remarks[column.name] = _GROUP
+                continue
             if column.name in self._table.withheld:
                 why = "it looks like an identifier or free text"
             elif drafted := self._column(column, pd.Series(values, self._people).dropna()):
@@ -126,19 +142,26 @@ class _Draft:
                 why = "too few people in the sample have a value, or the same one"
             self.left_out.append(f"The column {spell(column.name)} is left out: {why}.")
         require(columns, "no column of the sample can be used: " + " ".join(self.left_out[:5]))
-        targets, classes, bounds = pd.Series(self._y.to_numpy(), self._people), (), None
-        if labels := study.task.of(self._y).classes:
-            classes = self._classes(labels, targets)
-        else:
-            bounds = self._range(targets.astype(float))
-        fault = (
-            f"the sample needs two classes that {self._floor} people have: name others by --class"
-        )
-        require(not labels or len(classes) > 1, fault)
-        reading = replace(study.reading, target=str(self._y.name))
-        schema = Schema(tuple(columns), classes, study.task.name, reading=reading)
+        task, target = study.task.of(self._y), self._target
+        amounts, bounds = task.amounts(task.encode(self._y)), None
+        if amounts is not None:
+            bounds = self._range(pd.Series(amounts, self._people))
+        if task.classes:
+            classes = self._classes(task.classes, pd.Series(self._y.to_numpy(), self._people))
+            fault = f"the sample needs two classes that {self._floor} people have"
+            require(len(classes) > 1, f"{fault}: name others by --class")
+            task = replace(task, classes=classes)
+        if task.times:
+            require(bounds, f"the sample needs {self._floor} people or more")
+            assert bounds and amounts is not None
+            horizon = study.horizon or to_digits(float(np.quantile(amounts, 0.6)), 1)
+            bounds = 0.0, max(bounds[1], horizon)
+            task = replace(task, times=public_times(bounds[1]), horizon=horizon)
+        reading = replace(study.reading, target=target)
+        schema = Schema.of(Features(columns=tuple(columns), reading=reading), task)
+        group = study.group or self._table.found_group
         return dataclasses.replace(
-            study, classes=(), schema=schema, reading=reading, target_range=bounds
+            study, classes=(), schema=schema, reading=reading, target_range=bounds, group=group
         )
 
     def _classes(self, labels: Sequence[Any], targets: pd.Series) -> Any:
@@ -148,7 +171,7 @@ class _Draft:
         shown = {*named, study.positive}
         common = [c for c in labels if people[c] >= self._floor or as_text(c) in shown]
         if len(common) < len(labels):
-            self.remarks[str(self._y.name)] = _RARE.format("classes")
+            self.remarks[self._target] = _RARE.format("classes")
         unseen = [c for c, at in zip(named, positions(labels, named), strict=True) if at < 0]
         numbered = not isinstance(labels[0], str) and all(map(str.isdecimal, unseen))
         return sorted_classes([*common, *(map(int, unseen) if numbered else unseen)])

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pandas as pd
 
 from drf_flower.cli.remarks import site_remarks
@@ -80,10 +81,14 @@ def summary_in_study(
 def _as_read(table: ParsedTable, task: type[Task]) -> dict[str, Any]:
     assert table.y is not None
     counts = task.count_labels(table.y)
+    if table.reading.time:
+        outcomes = task.of(table.y)
+        kinds, codes = outcomes.outcomes(outcomes.encode(table.y))
+        counts = dict(zip(kinds, np.bincount(codes, minlength=len(kinds)).tolist(), strict=True))
     columns = describe_columns(table.X)
     return {
         "rows": len(table.X),
-        "target": table.y.name,
+        "target": getattr(table.y, "name", table.reading.target),
         "columns": {column.name: column.kind for column in columns},
         "missing": table.X.isna().sum().to_dict(),
         "values": {column.name: _values(column, table.X[column.name]) for column in columns},

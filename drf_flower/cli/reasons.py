@@ -16,7 +16,7 @@ from drf_flower.table.columns import as_text
 _BACKGROUND_ROWS = 100  # the usual size for SHAP values, and one batch of the kernel
 _FEWEST_ROWS = 10  # fewer say more about each other than about the model
 _DIGITS = 6  # significant ones, in a contribution
-# What the second of two classes has over the first, where that is not just twice its own value.
+# What one of two classes has over the other, where that is not just twice its own value.
 _LEADS = {"weighted vote": "lead in weighted votes", "centred log probability": "log odds"}
 
 
@@ -71,9 +71,11 @@ class Reasons:
             for suffix in ("", "_value", "_contribution")
         ]
         scale, width = self._explainer.scale, self._explainer.width
-        if width == 2:
-            scale = f"{_LEADS.get(scale, scale)} of {as_text(schema.classes[1])!r}"
-        elif width > 2:
+        self._positive: int | None = getattr(schema.task, "positive_index", 0)
+        if width > 1 and self._positive is not None:
+            scale = _LEADS.get(scale, scale) if width == 2 else scale
+            scale += f" of {as_text(schema.classes[self._positive])!r}"
+        elif width > 1:
             scale += " of the predicted class"
         rows = f"a sample of {len(sample)} of the" if len(sample) < n_rows else "the"
         self.note = (
@@ -84,11 +86,11 @@ class Reasons:
     def _contributions(self, values: Array, outputs: Array) -> Array:
         """Rows × columns."""
         shap_values = self._explainer.shap_values(values, n_jobs=-1)
-        if self._explainer.width > 2:
+        if (at := self._positive) is None:
             return np.asarray(shap_values[np.arange(len(values)), :, outputs.argmax(axis=1)])
         if self._explainer.width == 2 and self._explainer.scale in _LEADS:
-            return np.asarray(shap_values[:, :, 1] - shap_values[:, :, 0])
-        return shap_values[:, :, -1]
+            return np.asarray(shap_values[:, :, at] - shap_values[:, :, 1 - at])
+        return shap_values[:, :, at]
 
     @property
     def block_rows(self) -> int:

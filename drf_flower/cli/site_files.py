@@ -1,5 +1,6 @@
 """The files of `simulate`, read and made into sites."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from drf_flower.checks import Faults, refuse_past, require
 from drf_flower.evaluation.split import Pair, Split, pool, sites_by_column
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site_table import SiteTable
+from drf_flower.limits import GUARDED_FLOOR
 from drf_flower.report.wording import some
 from drf_flower.site_data import read_for_study
 from drf_flower.study import Study
@@ -91,6 +93,7 @@ def _mappings_by_site(mappings: Sequence[str], files: Mapping[str, Path]) -> dic
 
 
 def _found_group(sites: Mapping[str, Pair], policy: SitePolicy) -> str | None:
+    policy = dataclasses.replace(policy, leaf_floor=max(policy.leaf_floor, GUARDED_FLOOR))
     large = ((name, X, y) for name, (X, y) in sites.items() if len(X) >= policy.leaf_floor)
     return next(filter(None, (SiteTable(*site, policy).found_group for site in large)), None)
 
@@ -118,6 +121,7 @@ def _divided(
         sites = {name: pool([rows, split.test[name]]) for name, rows in split.train.items()}
     else:
         split = Split.of_sites(sites, task.name, study.seed, group)
+    split.target.check_targets(split.target.encode(pool(sites.values())[1]))
     classes = {name: tuple(task.count_labels(y)) for name, (_, y) in sites.items()}
     return SiteFiles(
         split,

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from drf_flower.command_line import with_options
 from drf_flower.options import READING
@@ -14,7 +14,7 @@ _TRAINING = (
     *("task", "methods", "random_state", "n_estimators", "n_total_trees", "criterion"),
     *("max_depth", "min_samples_leaf", "voting", "epsilon", "delta", "honest_sites"),
 )
-_RULES = ("group", "declared_classes", "positive", "leaf_floor", "keep_columns")
+_RULES = ("event", "horizon", "group", "declared_classes", "positive", "leaf_floor", "keep_columns")
 
 
 def key(name: Annotated[str, Argument(metavar="NAME", help="The site's name.")]) -> None:
@@ -28,7 +28,6 @@ def key(name: Annotated[str, Argument(metavar="NAME", help="The site's name.")])
 
 @with_options(
     [*READING, *_RULES, *_TRAINING],
-    required=["target"],
     helps={
         "methods": "One of docs/methods.md: by default joint, or private with --epsilon.",
         "random_state": "The same seed gives the same result; by default 0.",
@@ -58,6 +57,8 @@ def study(
     from drf_flower.certificates import tls_key_path
     from drf_flower.cli.drafting import write_study
 
+    if given.keys().isdisjoint({"target", "time", "event"}):
+        raise BadParameter("give --target, or --time and --event")
     drafted, notes = write_study(
         sample, given, site or [], address, accept_few_or_uneven_sites, out
     )

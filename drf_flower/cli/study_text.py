@@ -24,8 +24,14 @@ exact.
 _ABOUT = {
     "group": "The column that names each row's person, if people have several rows.",
     "missing": 'Cells that mean "not known" in every column.',
-    "validation": '"hold-out": sites keep some rows out of training, and score the model on them. '
-    '"none": all rows train, and no score leaves a site.',
+    "validation": '"out-of-bag", for joint: all rows train, and each is scored by the trees that '
+    'did not sample it. "hold-out": sites keep a fifth of their people out of training, to test '
+    'on. "none": all rows train, and no score or summary leaves a site.',
+    "leave_site_out": "Out of bag, also test trees at a site that they never saw. With three sites "
+    "or fewer there are none. They make training take about three times as long.",
+    "time": "The column of times. The column above says whether the event was seen then.",
+    "times": "The grid that curves are known on. It should end near the longest follow-up.",
+    "horizon": "The time by which the report checks the predicted chance of the event.",
     "leaf_floor": "The fewest people behind any leaf or count that leaves a site.",
     "accept_few_or_uneven_sites": "With two sites, or one that holds most rows, a site can work "
     "out much about the others' rows. Set this to true only if every site accepts that.",
@@ -34,6 +40,7 @@ _ABOUT = {
     "labels": "The class that each label in the sites' files stands for.",
     "name": '"joint" is for sites that trust each other. Only "private", with an epsilon, gives a '
     "guarantee.",
+    "trees": "Out of bag, fewer than 300 make the model look a little worse than it is.",
     "epsilon": "The privacy guarantee: smaller is more private, and less accurate. It does not "
     "cover this file, so ranges and categories should be public knowledge.",
     "honest_sites": "How many sites are trusted to add their share of the noise.",
@@ -56,6 +63,7 @@ def study_text(study: Study, remarks: Mapping[str, str], left_out: Sequence[str]
         "group": study.group,
         "missing": terms.get("missing"),
         "validation": terms.get("validation", "none"),
+        "leave_site_out": study.leave_site_out,
         "leaf_floor": study.leaf_floor,
         "accept_few_or_uneven_sites": terms.get("accept_few_or_uneven_sites", False),
     }

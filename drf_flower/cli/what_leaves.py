@@ -20,6 +20,9 @@ def _items(site: Site, told: Description) -> Iterator[str]:
             yield f"the categories of {column.name}: {some(column.categories)}"
     if told.classes:
         yield f"the classes: {some(told.classes)}"
+    if told.follow_up:
+        blurred = f", as means of {told.leaf_floor} or more people" * policy.screens
+        yield f"the times of follow-up{blurred}: {some([time for time, _ in told.follow_up])}"
     if not policy.screens:
         yield "any number of trees, whose leaves may be single rows, and exact scores"
         return

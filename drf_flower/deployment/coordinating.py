@@ -51,7 +51,7 @@ def coordinate(study_path: Path, out: Path, listen: str | None, timeout: float) 
         undelivered.update(failures)
         warnings = [f"Site {site} may not have the model: {why}." for site, why in failures.items()]
         return runner.Trained(
-            results=results_of(study, f"A forest from {len(keys)} sites", warnings),
+            results=results_of(study, f"Predicting {study.reading.target} across sites", warnings),
             forests=coordinator.forests,
             evaluations=coordinator.evaluations,
         )

@@ -22,6 +22,7 @@ def load_networked_study(path: Path) -> tuple[Study, Consortium]:
 def results_of(study: Study, title: str, warnings: Sequence[str] = ()) -> Results:
     """The start of a report on `study`, with this `title` and these `warnings`."""
     method = study.terms()["method"]
-    settings = {"study": study.fingerprint, "target": study.reading.target}
-    settings |= {"method": method.pop("name"), **method}
-    return Results(title=title, warnings=warnings, settings=settings)
+    settings: dict[str, object] = {"study": study.fingerprint, "target": study.reading.target}
+    settings |= {"method": method.pop("name"), **method, "leaf_floor": study.leaf_floor}
+    settings |= {"group": study.group} if study.group else {}
+    return Results(title=title, warnings=warnings, settings=settings, fingerprint=study.fingerprint)

@@ -1,6 +1,7 @@
 """Compiles a study's kernels before its run, since all other sites would wait for that."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,11 @@ def warm_up(study: Study) -> None:
         return
     X = np.random.default_rng(0).random((_N_ROWS, 2))
     policy = SitePolicy(allow=[EVERY_METHOD], secret=b"made-up rows", folder=None)
-    sites = make_sites([(X, X[:, 0].round())] * 3, policy, n_jobs=1)
-    small = Study.of(study.methods, task=study.task.name, n_estimators=2, evaluate=study.evaluate)
+    y: Any = X[:, 0].round()
+    if study.schema and study.schema.times:
+        y = np.rec.fromarrays([y > 0, X[:, 1]], [("event", bool), ("time", float)])
+    sites = make_sites([(X, y)] * 3, policy, n_jobs=1)
+    small = Study.of(study.methods, task=study.task.name, n_estimators=8, evaluate=study.evaluate)
     logging.disable(logging.WARNING)  # notes on these rows would mislead the operator
     try:
         run_locally(sites, small)

@@ -5,13 +5,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from drf_flower.cohort import Cohort
 from drf_flower.compiled import Array
 from drf_flower.evaluation.baselines import fit_alone
+from drf_flower.evaluation.describing import cohort_of, with_codes
 from drf_flower.evaluation.split import Pair, Split
 from drf_flower.federation.protocol import Evaluation
+from drf_flower.forest.explain import mean_absolute_shap
 from drf_flower.forest.model import Forest
 from drf_flower.report.imbalance import mean_metrics
 from drf_flower.report.results import MethodResult, Results
+from drf_flower.schema import Schema
 from drf_flower.study import Study
 from drf_flower.table.encoding import encode
 from drf_flower.tasks.tally import Tally
@@ -29,7 +33,8 @@ def score(split: Split, forest: Forest, rows: Pair, rival: Forest | None = None)
     """
     X, y = rows
     other = _outputs(split, rival, X) if rival else None
-    return split.target.tally(_outputs(split, forest, X), split.target.encode(y), rival=other)
+    outputs, truth = _outputs(split, forest, X), split.target.encode(y)
+    return split.target.tally(outputs, truth, rival=other, people=split.people(X))
 
 
 def best(split: Split, forests: Mapping[str, Forest]) -> str:
@@ -77,10 +82,22 @@ def compare(
         }
     chosen, best_site = best(split, forests), best(split, site_forests)
     methods = {name: tested(split, forest) for name, forest in forests.items()}
+    model, (X, _) = forests[chosen], split.all_train
+    values = encode(model.schema, X)
+    described = with_codes(Schema.of(model.schema, split.target), values)
+    importances = mean_absolute_shap(model, values, study.seed, study.n_jobs)
+
+    def cohort(site: str) -> Cohort | None:
+        if site not in split.whole:
+            return None
+        X, y = split.whole[site]
+        return cohort_of(described, encode(described, X), described.task.encode(y), split.people(X))
+
     evaluations = {
         site: Evaluation(
             score(split, forests[chosen], rows, rival=site_forests.get(site)),
             score(split, site_forests[site], rows) if site in site_forests else None,
+            cohort=cohort(site),
         )
         for site, rows in split.test.items()
         if len(rows[1])
@@ -98,4 +115,12 @@ def compare(
         f"{len(split.all_test[1]):,} test rows."
     )
     notes = [choice, *results.notes]
-    return replace(results, methods=methods, chosen=chosen, classes=split.classes, notes=notes)
+    return replace(
+        results,
+        methods=methods,
+        chosen=chosen,
+        schema=described,
+        validation="hold-out",
+        shap=dict(zip(model.schema.names, importances.tolist(), strict=True)),
+        notes=notes,
+    )

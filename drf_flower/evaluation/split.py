@@ -101,6 +101,8 @@ class Split(msgspec.Struct, frozen=True, dict=True):
         train: Each site's training rows.
         validation: The rows on which choices are made, pooled.
         test: Each site's test rows.
+        whole: Each site's rows of all three kinds, if they are known.
+        group: The column that names people, if any.
         declared: The task with its classes, if those are known apart from the rows.
     """
 
@@ -108,6 +110,8 @@ class Split(msgspec.Struct, frozen=True, dict=True):
     train: dict[str, Pair]
     validation: Pair
     test: dict[str, Pair]
+    whole: dict[str, Pair] = {}
+    group: str | None = None
     declared: Task | None = None
 
     @classmethod
@@ -125,7 +129,7 @@ class Split(msgspec.Struct, frozen=True, dict=True):
             for row, person in enumerate(() if identifiers is None else identifiers.tolist()):
                 if not pd.isna(person):
                     roles[name][row] = role_of.setdefault(as_text(person), roles[name][row])
-        return cls._of(sites, roles, task)
+        return cls._of(sites, roles, task, group)
 
     @classmethod
     def of_partition(
@@ -171,18 +175,24 @@ class Split(msgspec.Struct, frozen=True, dict=True):
             (X, y), roles = table, roles[people]
             parts = {site: np.flatnonzero(np.isin(people, at)) for site, at in parts.items()}
         sites = {site: (X.iloc[at], y.iloc[at]) for site, at in parts.items()}
-        return cls._of(sites, {site: roles[at] for site, at in parts.items()}, task)
+        return cls._of(sites, {site: roles[at] for site, at in parts.items()}, task, group)
 
     @classmethod
-    def _of(cls, sites: Mapping[str, Pair], roles: Mapping[str, Array], task: str) -> Self:
+    def _of(
+        cls, sites: Mapping[str, Pair], roles: Mapping[str, Array], task: str, group: str | None
+    ) -> Self:
         train, validation, test = (
             {name: (X[roles[name] == r], y[roles[name] == r]) for name, (X, y) in sites.items()}
             for r in _ROLES
         )
-        split = cls(task, train, pool(validation.values()), test)
+        split = cls(task, train, pool(validation.values()), test, dict(sites), group)
         if not len(split.validation[1]):
             raise ValueError("there are too few rows to set any aside for validation")
         return split
+
+    def people(self, X: pd.DataFrame) -> Array | None:
+        """The person of each row of `X`, numbered from 0. None if each row is a person."""
+        return _people(_identifiers(X, self.group))
 
     @cached_property
     def all_train(self) -> Pair:

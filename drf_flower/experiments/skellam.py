@@ -29,7 +29,7 @@ def _dealt(rows: Pair, task: Task, n_sites: int, mu: float, seed: int) -> Split:
     parts = partition.skellam(y[:cut], n_sites, mu, seed)
     sites = {str(site): (X.iloc[at], y.iloc[at]) for site, at in enumerate(parts)}
     # A rare class may have no row in one cell, and must keep its index there.
-    return Split(task.name, sites, (X[:0], y[:0]), {"": (X[cut:], y[cut:])}, task)
+    return Split(task.name, sites, (X[:0], y[:0]), {"": (X[cut:], y[cut:])}, declared=task)
 
 
 def imbalance_grid(

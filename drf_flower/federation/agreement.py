@@ -61,7 +61,11 @@ def _common_reading(readings: list[Reading]) -> Reading | None:
             missing[column] = tuple(dict.fromkeys((*missing.get(column, ()), *markers)))
     labels = {label: name for reading in readings for label, name in reading.labels.items()}
     return msgspec.structs.replace(
-        Reading(**common), target=first["target"], missing=missing, labels=labels
+        Reading(**common),
+        target=first["target"],
+        time=first["time"],
+        missing=missing,
+        labels=labels,
     )
 
 
@@ -148,4 +152,5 @@ def agree(
             notes.append(f"Column {extra[0]!r} of site {site} is not used: other sites lack it.")
     features = Features(columns=tuple(columns), named=named, reading=reading)
     classes = join_classes([declared] if declared else (told.classes for told in fitting))
-    return Schema.of(features, task(classes)), misfits, notes
+    times = task.shared_times((told.follow_up for told in fitting), bool(guarded))
+    return Schema.of(features, task(classes, times=times)), misfits, notes

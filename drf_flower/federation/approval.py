@@ -118,7 +118,7 @@ class Approval:
         for site, signed in keys.items():
             if not identity.is_signed(listed[site], digest, site, signed.key, signed.signature):
                 raise Refused(f"the key given for site {site} is not signed by that site")
-        if not self._consortium.few_or_uneven_sites:
+        if not self.study.few_or_uneven_sites:
             require_enough_sites(keys)
 
     def admit(self, step: int, transcript: bytes) -> None:

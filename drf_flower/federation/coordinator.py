@@ -38,7 +38,7 @@ class Coordinator:
         self.run = Run(study, strict)
         self.forests: dict[str, Forest] = {}
         self.evaluations: dict[str, Evaluation[Any]] = {}
-        self._conversation = self._converse(deliver or study.evaluate)
+        self._conversation = self._converse(deliver or bool(study.evaluate))
         self.request: Packet | None = next(self._conversation)
 
     @property
@@ -115,8 +115,7 @@ class Coordinator:
 
         def accept(site: str, reply: Evaluation[Any] | Delivered) -> None:
             if isinstance(reply, Evaluation):
-                for tally in filter(None, (reply.federated, reply.own)):
-                    tally.check(run.schema.width)
+                reply.check(run.schema)
                 evaluations[site] = reply
             elif reply.reason:
                 reasons[site] = reply.reason

@@ -12,7 +12,7 @@ from drf_flower.console import printable
 from drf_flower.federation.approval import Approvals
 from drf_flower.federation.method import Method, Registry
 from drf_flower.forest.hold_out import HELD_OUT_SHARE
-from drf_flower.study import Study
+from drf_flower.study import OUT_OF_BAG, Study
 from drf_flower.table.columns import Column, as_text
 
 _WIDTH = 96
@@ -51,6 +51,8 @@ def _columns(study: Study) -> Iterator[str]:
     classes = ", ".join(map(as_text, study.schema.classes))
     predicted = f"{study.reading.target or 'The target'}, which is predicted"
     yield f"{predicted}: one of {classes}" if classes else predicted
+    if study.reading.time:
+        yield f"{study.reading.time}, the time until that. No one person's time leaves."
     if study.group:
         yield f"{study.group}, only to keep each person's rows together. It never leaves."
     yield from map(_describe_column, study.schema.columns)
@@ -61,23 +63,37 @@ def _what_leaves(study: Study, method: Method) -> Iterator[str]:
     if study.privacy:
         yield f"Answers with random noise in them, and nothing exact. {study.guarantee}"
         return
-    yield "Your number of rows."
+    yield "Your number of rows, rounded up."
     yield method.sends
-    if study.evaluate:
-        safeguard = "They have random noise in them."
-        if method.built_by_sites:
-            safeguard = f"Finer counts of fewer than {study.leaf_floor} people are held back."
+    if not study.evaluate:
+        return
+    floor = study.leaf_floor
+    blurred = f"Counts are rounded to {floor}, and each figure rests on {floor} or more people."
+    yield (
+        "Once, a summary of your people, which the report shows under your site's name: their "
+        f"outcomes, and each column's missing values and quartiles or counts. {blurred}"
+    )
+    tested = f"on {HELD_OUT_SHARE:.0%} of your people, who do not train"
+    if study.evaluate == OUT_OF_BAG:
+        tested = "on your people, each scored by the trees that did not sample them"
+    if not method.built_by_sites:
+        yield f"Once, counts of how well the model does {tested}. They have random noise in them."
+        return
+    yield (
+        f"Once, how well the model does {tested}, how well a model of your rows alone does, and "
+        "how much each column counts. These are rounded in the same way."
+    )
+    if study.evaluate == OUT_OF_BAG and study.leave_site_out:
         yield (
-            f"Once, counts of how well the model does on {HELD_OUT_SHARE:.0%} of your people, who "
-            f"do not train. {safeguard}"
+            "Counts for further trees that each leave one site out, and the scores of those that "
+            "leave yours out. Those trees stay with the sites."
         )
 
 
 def _who_learns(study: Study, method: Method) -> Iterator[str]:
-    assert study.consortium
     yield method.discloses
     yield method.discloses_to_sites
-    if method.sums and study.consortium.few_or_uneven_sites:
+    if method.sums and study.few_or_uneven_sites:
         yield (
             "This study accepts fewer than three sites, or one that holds most rows. Another site "
             "can then work out much about your rows, even single ones."

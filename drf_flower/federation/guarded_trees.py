@@ -42,7 +42,7 @@ class _Targets(NamedTuple):
 
     values: Array
     usable: Array  # a mask of the rows that are of a class that trains
-    classes: Array  # the agreed index of each class that trains; one 0 without classes
+    classes: Array  # the agreed index of each class that trains, or of each number in a leaf
 
 
 def _guarded_settings(settings: TreeSettings) -> TreeSettings:
@@ -158,13 +158,12 @@ class GuardedGrower:
             local[common] = np.arange(len(common))
             codes = local[self.targets]
             return _Targets(np.maximum(codes, 0), codes >= 0, np.array(common))
-        # An extreme target marks its leaves as a rare class would, which a request for regression
-        # could otherwise make of it.
-        ordered = np.sort(self.targets[self.one_row_each(training)])
-        if len(ordered) < 2 * self.floor:
+        # A request for regression could otherwise make an extreme target of a rare class.
+        counted = self.one_row_each(training)
+        if np.count_nonzero(counted) < 2 * self.floor:
             raise Refused(TOO_FEW)
-        clipped = self.targets.clip(ordered[self.floor - 1], ordered[-self.floor])
-        return _Targets(clipped, np.ones(len(clipped), bool), np.zeros(1))
+        blurred = self.schema.task.blurred(self.targets, counted, self.floor)
+        return _Targets(blurred, np.ones(len(blurred), bool), np.arange(self.schema.width))
 
     def grow(
         self,
@@ -197,7 +196,7 @@ class GuardedGrower:
         if self.estimator is None:
             used = _guarded_settings(settings).with_floor(self.floor, n_people)
             settings = _resolved(used, n_people, len(self._columns.columns))
-            terms = repr(settings)
+            terms = repr(settings) + "".join(map(" {}".format, task.times))
         else:
             used = TreeSettings.of_estimator(self.estimator).with_floor(self.floor, n_people)
             settings = used = replace(used, bootstrap=True)
@@ -208,10 +207,10 @@ class GuardedGrower:
         if leaving and not self.in_study:
             self.allowance.take_trees(recipe, n_trees)
         labels = tuple(range(len(targets.classes)))[: len(task.classes)]
-        local = Schema.of(self._columns, type(task)(labels))
+        local = Schema.of(self._columns, replace(task, classes=labels, positive=None))
         table = BinnedRows(local, self._bins, self._codes, targets.values, training)
         trees = self._grow_all(table, settings, n_trees, recipe)
-        if task.statistic == "sums":
+        if task.statistic == "sums" and not task.n_cells:
             trees = _round_leaves(trees, float(targets.values[training].std()))
         scores = None
         if ranking is not None:

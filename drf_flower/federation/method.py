@@ -9,11 +9,11 @@ import msgspec
 from drf_flower.compiled import Array
 from drf_flower.federation.protocol import Message, Summed
 from drf_flower.federation.run import Conversation, Run
-from drf_flower.federation.site_rows import SiteRows
+from drf_flower.federation.site_rows import Sampled, SiteRows
 from drf_flower.federation.spending import PrivateRows
 from drf_flower.forest.model import Forest
 from drf_flower.privacy.budget import NOTHING, Cost, Privacy
-from drf_flower.study import Study
+from drf_flower.study import OUT_OF_BAG, Study
 
 
 class NoSettings(msgspec.Struct, frozen=True):
@@ -36,7 +36,7 @@ class Method:
             the same `train` count once.
         answers: The site's half: for each type of request, the function that answers it from the
             exact rows. It must check every array in the request. For a Summed request it returns
-            unsigned vectors, which the site then masks.
+            unsigned vectors, or Sums that hold them, which the site then masks.
         private_answers: The same under differential privacy, where it must charge for all that it
             releases. A method without any does not take `epsilon`.
         private_cost: The least that a site must be able to pay before a private run starts.
@@ -49,6 +49,7 @@ class Method:
             `federate` runs it without `allow`.
         built_by_sites: Its sites build the model themselves. In a study they then take no other,
             and so score it without noise.
+        out_of_bag: If its sites can tell which trees sampled a row, this says it for a site's rows.
         takes_weights: Whether its sites may have sample weights.
         votes: Whether its forests take `voting`.
     """
@@ -73,6 +74,7 @@ class Method:
     is_in_study: Callable[[Study, int, Any], bool] = lambda study, step, request: False
     needs_only_true_keys: bool = False
     built_by_sites: bool = False
+    out_of_bag: Callable[[SiteRows], Sampled] | None = None
     takes_weights: bool = False
     votes: bool = False
 
@@ -109,6 +111,9 @@ def methods_of(study: Study, registry: Registry) -> list[Method]:
             raise ValueError("a private run needs epsilon")
         if study.combiner != study.task.combiners[0] and not any(each.votes for each in methods):
             raise ValueError(f'{method.name} works with voting="soft" only')
+        if study.evaluate == OUT_OF_BAG and not (method.out_of_bag and study.tree.bootstrap):
+            able = " or ".join(name for name, each in registry.items() if each.out_of_bag)
+            raise ValueError(f"only {able}, with bootstrap, scores out of bag: use a hold-out")
         study.settings_for(method.settings_type)
         method.check(study)
     return methods

@@ -37,7 +37,7 @@ def noised_tree_scores(
     forest: Forest, values: Array, targets: Array, seed: int, n_jobs: int | None
 ) -> TreeScores:
     """As Forest.score_trees, on one row of each person. Only the site may know the `seed`."""
-    n_trees, width = len(forest.trees), forest.schema.width
+    n_trees, width = len(forest.trees), max(len(forest.schema.classes), 1)
     noise = np.random.default_rng(seed).normal(0, NOISE_PEOPLE, (n_trees, width, 2))
     predictions, totals = forest.leaf_predictions(), np.zeros((n_trees, width))
     if forest.has_shares:
@@ -46,6 +46,7 @@ def noised_tree_scores(
             cells = trees * width + targets[rows][hit]
             totals += np.bincount(cells, minlength=totals.size).reshape(totals.shape)
         return _of_classes(forest, totals, targets, noise)
+    targets = forest.schema.task.node_targets(targets).amounts
     # An error counts up to half the range of the tree's leaves, which leave the site anyway.
     means, firsts = (
         np.where(forest.trees.nodes > 0, np.nan, predictions),

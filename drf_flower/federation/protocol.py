@@ -5,20 +5,22 @@ hold only JSON and plain arrays. A run starts with Describe and may end with Fin
 between them belong to the methods.
 """
 
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
+from drf_flower.cohort import Cohort
 from drf_flower.forest.model import Forest
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_ROWS, MAX_TREES
 from drf_flower.packet import Words, pack
 from drf_flower.privacy.budget import Privacy
 from drf_flower.schema import Schema
+from drf_flower.study import Evaluating
 from drf_flower.table.columns import Column, Label
 from drf_flower.table.reading import Reading
-from drf_flower.tasks.tally import Tally
+from drf_flower.tasks.tally import Tally, require_part
 
 PROTOCOL = 2
 
@@ -73,7 +75,10 @@ class Sealed(Summed, frozen=True):
 
 
 class Sums(Message, frozen=True):
-    """The reply to a Summed request: unsigned `vectors`, which add up modulo their width."""
+    """The reply to a Summed request: unsigned `vectors`, which add up modulo their width.
+
+    A subclass may add fields, which are not masked.
+    """
 
     vectors: tuple[Words, ...]
 
@@ -101,7 +106,7 @@ class Ask(msgspec.Struct, Generic[Body], frozen=True, eq=False):
         schema: The agreed one. Before there is any, the public one of a private run.
         method: The method that the request belongs to; None for Describe and Finish.
         seed: The study's.
-        evaluating: The site keeps its test rows out of all training.
+        evaluating: The study's `evaluate`. With True, the site keeps its test rows out of training.
         peers: The sites' public keys by name, if sums are to be masked.
         privacy: The guarantee that each method of the run is to have.
         honest_sites: How many sites are trusted to add their share of the noise.
@@ -116,7 +121,7 @@ class Ask(msgspec.Struct, Generic[Body], frozen=True, eq=False):
     schema: Schema | None = None
     method: Name | None = None
     seed: int = 0
-    evaluating: bool = False
+    evaluating: Evaluating = False
     peers: dict[str, SumKey] = {}
     privacy: Privacy | None = None
     honest_sites: Annotated[int, msgspec.Meta(ge=1)] = 1
@@ -165,6 +170,7 @@ class Description(Message, frozen=True):
         wants_masks: It sends sums only if they are masked.
         public: This is a public schema, and tells nothing of the rows.
         weighted: Its rows have sample weights.
+        follow_up: For survival, its rows' times; from a guarded site, the means of groups of them.
     """
 
     columns: tuple[Column, ...]
@@ -179,6 +185,7 @@ class Description(Message, frozen=True):
     wants_masks: bool = False
     public: bool = False
     weighted: bool = False
+    follow_up: tuple[tuple[float, Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]], ...] = ()
 
 
 class Finish(Message, frozen=True):
@@ -201,7 +208,27 @@ class Delivered(Message, frozen=True):
 
 
 class Evaluation(Message, Generic[TaskTally], frozen=True):
-    """On one site's test rows: the `federated` forest, and the site's `own` if it has one."""
+    """How the model did on one site's test rows.
+
+    Args:
+        federated: The model's tally.
+        own: That of the site's own forest, if it has one.
+        unseen: That of trees which all other sites grew without it, on all its rows.
+        cohort: What its people are like.
+        importances: Each column's mean absolute SHAP value there.
+    """
 
     federated: TaskTally
     own: TaskTally | None = None
+    unseen: TaskTally | None = None
+    cohort: Cohort | None = None
+    importances: list[Annotated[float, msgspec.Meta(ge=0, le=1e200)]] = []
+
+    def check(self, schema: Schema) -> None:
+        """Raise ValueError unless a site could have found this for a model of `schema`."""
+        empty: Any = schema.task.empty_tally()
+        for tally in filter(None, (self.federated, self.own, self.unseen)):
+            tally.check(empty)
+        if self.cohort:
+            self.cohort.check(schema)
+        require_part(len(self.importances) in (0, len(schema.columns)), "importances")

@@ -104,7 +104,7 @@ class Renaming:
     def of_trees(self, trees: Trees, classes: Array, site: str) -> Trees:
         """`trees` of `site`, grown on `columns`, under the agreed schema.
 
-        `classes` has the agreed index of each of their classes, or one 0 for a task without any.
+        `classes` has the agreed index of each of their classes, or of each number in a leaf.
         """
         thresholds = trees.cut_thresholds.copy()
         for feature, codes in enumerate(self._codes):

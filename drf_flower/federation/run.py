@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from operator import attrgetter
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -263,7 +263,7 @@ class Run:
                 "nothing else. If another is too rare for any one site to name, declare all with "
                 "classes= (--class), and train with joint"
             )
-        self.schema = _with_bounds(schema, [described[site] for site in self.nodes])
+        self.schema = study.aimed(_with_bounds(schema, [described[site] for site in self.nodes]))
         for note in notes:
             self.note(note)
 
@@ -327,13 +327,25 @@ class Run:
         self._require_sites(self.study.min_sites)
         return {site: replies[site] for site in self.nodes}
 
-    def total(self, request: Summed, layout: Layout) -> Conversation[list[Array]]:
+    def total(
+        self,
+        request: Summed,
+        layout: Layout,
+        reply_type: type[Sums] = Sums,
+        keep: Callable[[str, Any], None] = lambda site, reply: None,
+    ) -> Conversation[list[Array]]:
         """The sum of the vectors, of this `layout`, with which the sites answer `request`.
 
-        Vectors add up modulo their width. Raises ValueError if any site fails.
+        Vectors add up modulo their width. Raises ValueError if any site fails. If replies are of a
+        `reply_type` that holds more, `keep` gets each one with its site's name.
         """
         totals: list[Array] = [np.zeros(size, dtype) for dtype, size in layout]
-        yield from self._from_all(request, Sums, lambda _, reply: _add_to(totals, reply))
+
+        def accept(site: str, reply: Sums) -> None:
+            _add_to(totals, reply)
+            keep(site, reply)
+
+        yield from self._from_all(request, reply_type, accept)
         return totals
 
     def seal(self, request: Sealed, most_bytes: int) -> Conversation[None]:
@@ -377,10 +389,6 @@ class Run:
         self, request: Summed, reply_type: type, accept: Callable[[str, Any], None]
     ) -> Conversation[None]:
         if failed := (yield from self.exchange(request, reply_type, accept, self._sum_keys())):
-            self.fail(failed, "A sum over all sites failed.")
-
-    def fail(self, failed: dict[str, str], what: str) -> NoReturn:
-        """Raise a ValueError that says `what` happened and why each of the `failed` sites did."""
-        self._leave_out(failed)
-        reasons = " ".join(f"Site {site}: {self.left_out[site]}." for site in failed)
-        raise ValueError(f"{what} {reasons}")
+            self._leave_out(failed)
+            reasons = " ".join(f"Site {site}: {self.left_out[site]}." for site in failed)
+            raise ValueError(f"A sum over all sites failed. {reasons}")

@@ -1,4 +1,4 @@
-"""How the final model does on a site's test rows, and how much of that may leave the site."""
+"""How the final model does on a site's rows, and how much of that may leave the site."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,19 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from drf_flower.cohort import Cohort
 from drf_flower.compiled import Array
 from drf_flower.federation.guarded_trees import GuardedGrower
+from drf_flower.federation.people import one_row_each
 from drf_flower.federation.protocol import Evaluation, Finish, Refused
-from drf_flower.federation.site_rows import SiteRows
+from drf_flower.federation.site_rows import Sampled, SiteRows
+from drf_flower.forest.explain import mean_absolute_shap
+from drf_flower.forest.given_samples import grow_on_samples, with_whole_people
+from drf_flower.forest.model import Forest
 from drf_flower.packet import pack
 from drf_flower.privacy.noise import gaussian
 from drf_flower.tasks.noised_tallies import NOISED_TALLIES, Noise, Public
+from drf_flower.tasks.rounding import to_digits
 
 # The cost of one noised evaluation in zCDP. It moves the count of right answers by about 6 people.
 EVALUATION_RHO = 0.05
@@ -30,11 +36,6 @@ class Scores(NamedTuple):
     reason: str = ""
 
 
-def _tallies(rows: SiteRows, together: Array, alone: Array, truth: Array, floor: int) -> Any:
-    tally = rows.schema.task.tally
-    return tally(together, truth, floor, rival=alone), tally(alone, truth, floor)
-
-
 def _noised(
     guard: GuardedGrower, request: Finish, together: Array, alone: Array, truth: Array, held: Array
 ) -> Evaluation[Any]:
@@ -45,7 +46,8 @@ def _noised(
         raise Refused(f"it has no noised scores for {forest.schema.task_name}")
     leaves = np.zeros(1) if forest.has_shares else forest.trees.leaves.values
     people = max(1, round(len(truth) / guard.floor)) * guard.floor
-    public = Public(people, held, leaves if len(leaves) else np.zeros(1))
+    empty = forest.schema.task.empty_tally()
+    public = Public(people, held, leaves if len(leaves) else np.zeros(1), empty)
 
     def draw() -> str:
         noise = Noise(gaussian, EVALUATION_RHO)
@@ -54,13 +56,102 @@ def _noised(
 
     # The question is the model, never its outputs: that two models get one answer would show
     # that no row lies where they differ.
-    model = pack(replace(request, forest=replace(forest, federation=None, grown_with=None)))
+    bare = replace(forest, federation=None, grown_with=None, residuals=None)
+    model = pack(replace(request, forest=bare))
     question = guard.digest(model.header, *model.arrays, guard.values, guard.targets)
     answer = guard.allowance.evaluation(question, draw)
     return msgspec.json.decode(answer, type=Evaluation[tally_type])
 
 
-def evaluate(rows: SiteRows, request: Finish, built_here: bool) -> Scores:
+class _Outputs(NamedTuple):
+    """What forests say of the `rows` in a mask."""
+
+    rows: Array
+    together: Array
+    alone: Array | None
+
+
+def _tally(rows: SiteRows, scored: Array, outputs: Array, floor: int, rival: Any = None) -> Any:
+    """Of the `outputs` for the rows in the mask `scored`. Under a floor, one row a person."""
+    task, people = rows.schema.task, rows.people
+    if floor > 1 and rows.guard:
+        counted = rows.guard.one_row_each(scored)
+        kept = counted[scored]
+        other = None if rival is None else rival[kept]
+        return task.tally(outputs[kept], rows.targets[counted], floor, other)
+    people = None if people is None else people[scored]
+    return task.tally(outputs, rows.targets[scored], rival=rival, people=people)
+
+
+def _cohort(rows: SiteRows, floor: int) -> Cohort | None:
+    usable = rows.schema.task.usable(rows.targets)
+    one_each = (
+        rows.guard.one_row_each(usable) if rows.guard else one_row_each(rows.people, usable, 0)
+    )
+    if np.count_nonzero(one_each) < floor:
+        return None
+    return Cohort.of(rows.schema, rows.values[one_each], rows.targets[one_each], floor)
+
+
+def _rounded_importances(rows: SiteRows, importances: list[float]) -> list[float]:
+    """A column counts for nothing where its importance would show that a few people stand out."""
+    assert rows.guard
+    values = rows.values[rows.guard.one_row_each(np.ones(len(rows.values), bool))]
+    commonest = (np.unique(column, return_counts=True)[1].max() for column in values.T)
+    return [
+        to_digits(importance) * bool(len(values) - n_alike >= rows.guard.floor)
+        for importance, n_alike in zip(importances, commonest, strict=True)
+    ]
+
+
+def _scores(
+    rows: SiteRows, forest: Forest, found: _Outputs, unseen: Forest | None = None
+) -> Scores:
+    """The exact evaluation, and beside it the rounded one that a guarded site may send."""
+    usable = rows.schema.task.usable(rows.targets)
+    as_unseen = unseen.outputs(rows.values[usable], rows.n_jobs) if unseen else None
+    seed = rows.secret_seed("importances")
+    importances = mean_absolute_shap(forest, rows.values, seed, rows.n_jobs).tolist()
+
+    def evaluation(floor: int, importances: list[float]) -> Evaluation[Any]:
+        return Evaluation(
+            _tally(rows, found.rows, found.together, floor, found.alone),
+            None if found.alone is None else _tally(rows, found.rows, found.alone, floor),
+            None if as_unseen is None else _tally(rows, usable, as_unseen, floor),
+            _cohort(rows, floor),
+            importances,
+        )
+
+    exact = evaluation(1, importances)
+    if not rows.guard:
+        return Scores(exact, exact)
+    sent = evaluation(rows.guard.floor, _rounded_importances(rows, importances))
+    if sent.own and (gain := sent.federated.gain):  # so that the three rounded figures agree
+        sent = replace(sent, own=replace(sent.own, loss=max(sent.federated.loss + gain[0], 0.0)))
+    return Scores(exact, sent) if sent.federated.rows else Scores(exact, reason=_TOO_FEW)
+
+
+def score_out_of_bag(rows: SiteRows, request: Finish, sampled: Sampled) -> Scores:
+    """Score the `request`'s model on all `rows`, each by the trees that `sampled` says lack it.
+
+    The site's own forest grows on the same samples, so that the two are on equal terms.
+    """
+    assert request.alone
+    schema, samples, floor = rows.schema, sampled.samples, rows.policy.leaf_floor
+    in_bag = with_whole_people(samples, rows.people) | ~schema.task.usable(rows.targets)
+    scored, together = request.forest.out_of_bag(rows.values, in_bag, rows.n_jobs)
+    if not scored.any():
+        return Scores(reason=_TOO_FEW)
+    alone = None
+    if samples.any(axis=1).all():
+        settings = request.alone[1].with_floor(floor, len(rows.values))
+        table = schema, rows.values, rows.targets
+        own = grow_on_samples(*table, samples, settings, rows.seed, rows.n_jobs)
+        alone = own.out_of_bag(rows.values, in_bag, rows.n_jobs)[1]
+    return _scores(rows, request.forest, _Outputs(scored, together, alone), sampled.without_site)
+
+
+def score_held_out(rows: SiteRows, request: Finish, built_here: bool) -> Scores:
     """Score the `request`'s model on the test `rows`, beside a forest of the site's own.
 
     `built_here` says that the sites of a study built the model, so the coordinator did not pick it.
@@ -78,17 +169,21 @@ def evaluate(rows: SiteRows, request: Finish, built_here: bool) -> Scores:
         counted, n_trees = guard.one_row_each(counted), min(n_trees, rows.policy.max_trees)
     if np.count_nonzero(counted) < floor:
         return Scores(reason=_TOO_FEW)
-    values, truth = rows.values[test], rows.targets[test]
     rival = rows.grow(n_trees, settings, rows.training_rows, leaving=False)
-    together, alone = (each.outputs(values, rows.n_jobs) for each in (forest, rival))
-    exact = Evaluation(*_tallies(rows, together, alone, truth, 1))
+    together, alone = (each.outputs(rows.values[test], rows.n_jobs) for each in (forest, rival))
+    if built_here:
+        return _scores(rows, forest, _Outputs(test, together, alone))
+    exact = Evaluation(_tally(rows, test, together, 1, alone), _tally(rows, test, alone, 1))
     if not guard:
         return Scores(exact, exact)
-    together, alone, truth = (part[counted[test]] for part in (together, alone, truth))
-    if built_here:
-        tallies = _tallies(rows, together, alone, truth, floor)
-        return Scores(exact, Evaluation(*(tally.rounded() for tally in tallies)))
+    together, alone = together[counted[test]], alone[counted[test]]
     try:
-        return Scores(exact, _noised(guard, request, together, alone, truth, held))
+        sent = _noised(guard, request, together, alone, rows.targets[counted], held)
     except Refused as refusal:
         return Scores(exact, reason=str(refusal))
+    if guard.in_study:  # the study chose the columns, so their summary answers no one's question
+        exact, sent = (
+            replace(exact, cohort=_cohort(rows, 1)),
+            replace(sent, cohort=_cohort(rows, floor)),
+        )
+    return Scores(exact, sent)

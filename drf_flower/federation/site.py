@@ -35,12 +35,13 @@ from drf_flower.federation.protocol import (
     Restart,
     SumKey,
     Summed,
+    Sums,
 )
 from drf_flower.federation.renaming import Renaming
 from drf_flower.federation.run import log
-from drf_flower.federation.scoring import Scores, evaluate
-from drf_flower.federation.site_rows import SiteRows
-from drf_flower.federation.site_table import SiteTable
+from drf_flower.federation.scoring import Scores, score_held_out, score_out_of_bag
+from drf_flower.federation.site_rows import Sampled, SiteRows
+from drf_flower.federation.site_table import SiteTable, people_by_any_sign, rounded_up
 from drf_flower.federation.spending import OwnPrivacy
 from drf_flower.federation.summing import Summing, require_enough_sites
 from drf_flower.forest.model import Forest
@@ -50,6 +51,7 @@ from drf_flower.packet import Packet, pack, unpack
 from drf_flower.privacy.budget import NOTHING, Cost
 from drf_flower.privacy.releases import Misfit
 from drf_flower.schema import Schema
+from drf_flower.study import OUT_OF_BAG
 from drf_flower.table.reading import Reading
 from drf_flower.tasks import find_task
 
@@ -118,8 +120,9 @@ def read_ask(packet: Packet, registry: Registry) -> Ask[Any]:
 
 
 def _hash_of_model(forest: Forest) -> bytes:
-    """Of all that shapes a prediction. The coordinator adds the record of the run."""
-    return secure_sums.extended(b"", pack(replace(forest, federation=None, grown_with=None)))
+    """Of all that shapes a prediction. The coordinator adds the records of the run."""
+    bare = replace(forest, federation=None, grown_with=None, residuals=None)
+    return secure_sums.extended(b"", pack(bare))
 
 
 def _find(name: str, registry: Registry) -> Method:
@@ -329,8 +332,9 @@ class Site:
         if not isinstance(ask.request, Summed):
             assert isinstance(reply, Message), "only a Summed request is answered with vectors"
             return reply
-        assert self.state.summing and isinstance(reply, list), "a sum would leave unmasked"
-        return self.state.summing.send(ask, reply, self.state.transcript)
+        sums = Sums(tuple(reply)) if isinstance(reply, list) else reply
+        assert self.state.summing and isinstance(sums, Sums), "a sum would leave unmasked"
+        return self.state.summing.send(ask, sums, self.state.transcript)
 
     def _allowed(self, name: str) -> Method:
         method = _find(name, self.registry)
@@ -347,7 +351,9 @@ class Site:
         if self._private.handles(ask):
             described = self._private.describe(ask, methods, state.spent)
         elif self.approval:  # the study has the columns and classes
-            described = Description((), (), True, len(self.table.table), self.policy.leaf_floor)
+            n_rows = len(self.table.table)
+            n_rows = rounded_up(n_rows) if self.policy.screens else n_rows
+            described = Description((), (), True, n_rows, self.policy.leaf_floor)
         else:
             task = find_task(ask.request.task)
             described = replace(self.table.describe(task), reading=self.reading)
@@ -375,9 +381,22 @@ class Site:
         if repeated and self.policy.screens:
             raise Refused("it evaluates once a run")
         self.state.finished = True
-        rows = self._rows_for(replace(ask, schema=forest.schema, evaluating=True))
-        self.scores = evaluate(rows, ask.request, built_here=bool(self.state.built))
+        rows = self._rows_for(replace(ask, schema=forest.schema, evaluating=ask.evaluating or True))
+        if ask.evaluating == OUT_OF_BAG:
+            self.scores = score_out_of_bag(rows, ask.request, self._sampled(rows))
+        else:
+            self.scores = score_held_out(rows, ask.request, built_here=bool(self.state.built))
         return self.scores.sent or Delivered(self.scores.reason)
+
+    def _sampled(self, rows: SiteRows) -> Sampled:
+        state = self.state
+        tell = state.method and self.registry[state.method].out_of_bag
+        if not (tell and state.built):
+            raise Refused("it scores out of bag only a model that it built in a study")
+        if state.fingerprint != rows.fingerprint:
+            raise Refused("its data changed during the run")
+        rows.progress = state.progress
+        return tell(rows)
 
     @cached_property
     def _secret(self) -> bytes:
@@ -418,10 +437,8 @@ class Site:
         if not rows or (rows.schema, rows.seed) != (ask.schema, ask.seed):
             renaming = self._renaming(ask.schema)  # first, since it refuses without reading a row
             values, targets = self.table.encode(ask.schema)
-            consortium = self.approval and self.approval.study.consortium
-            accepts_uneven = (
-                consortium.few_or_uneven_sites if consortium else self.policy.plain_sums
-            )
+            study = self.approval and self.approval.study
+            accepts_uneven = study.few_or_uneven_sites if study else self.policy.plain_sums
             rows = self._rows = SiteRows(
                 name=self.name,
                 policy=self.policy,
@@ -432,7 +449,7 @@ class Site:
                 y=self._y,
                 weights=self._weights,
                 commons=self._commons,
-                people=self.table.people,
+                people=people_by_any_sign(self.table) if ask.evaluating else self.table.people,
                 guard=self._guard(renaming, ask.schema, values, targets) if renaming else None,
                 seed=ask.seed,
                 evaluating=ask.evaluating,
@@ -453,7 +470,9 @@ class Site:
         rows.progress = state.progress if state.method == method.name else None
         reply = method.answers[type(ask.request)](rows, ask.request)
         state.method, state.progress = method.name, rows.progress
-        if rows.built and method.built_by_sites and self.approval:
+        # Without a study, a guarded site scores no model exactly, since others chose its terms.
+        out_of_bag = ask.evaluating == OUT_OF_BAG and (self.in_process or not rows.guard)
+        if rows.built and method.built_by_sites and (self.approval or out_of_bag):
             state.built = _hash_of_model(rows.built)
         rows.built = None
         return reply

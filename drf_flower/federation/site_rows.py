@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,15 @@ from drf_flower.forest.rare import rare_rows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
+from drf_flower.study import Evaluating
 from drf_flower.tasks.task import TreeScores
+
+
+class Sampled(NamedTuple):
+    """What a site needs to score a model out of bag."""
+
+    samples: Array  # a mask of trees × rows
+    without_site: Forest | None  # the trees that the other sites grew by themselves
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,7 +48,7 @@ class SiteRows:
         people: Each row's person, numbered from 0; None if each row is a person.
         guard: Grows the site's own trees, if its policy has a floor.
         seed: The study's.
-        evaluating: Whether the test rows stay out of training.
+        evaluating: The study's `evaluate`. With True, the test rows stay out of training.
         may_dominate: The site accepts sums in which it holds most of the rows.
         estimator: A scikit-learn forest to grow the site's own trees with.
         n_jobs: Threads.
@@ -61,7 +69,7 @@ class SiteRows:
     people: Array | None = None
     guard: GuardedGrower | None = None
     seed: int
-    evaluating: bool
+    evaluating: Evaluating
     may_dominate: bool = True
     estimator: Any = None
     n_jobs: int | None = 1
@@ -104,7 +112,7 @@ class SiteRows:
     @property
     def training_rows(self) -> Array:
         """A mask of the rows that may shape the model."""
-        return self._usable & ~self.test_rows if self.evaluating else self._usable
+        return self._usable & ~self.test_rows if self.evaluating is True else self._usable
 
     def blocks(self) -> list[Array]:
         """The encoded features in blocks of rows. They are in memory, so there is one."""
@@ -115,6 +123,11 @@ class SiteRows:
         if not self._last_binned or not np.array_equal(self._last_binned[0].edges, bins.edges):
             self._last_binned = bins, bin_rows(bins, self.values, self.n_jobs)
         return self._last_binned[1]
+
+    def _check(self, settings: TreeSettings) -> None:
+        settings.check(type(self.schema.task))
+        if self.estimator is not None and self.schema.task.n_cells:
+            raise Refused(f"its estimator cannot grow trees for {self.schema.task_name}")
 
     def grow(
         self,
@@ -134,7 +147,7 @@ class SiteRows:
             at_random: Split on coin flips, not on the targets. Not for a site with an estimator.
             leaving: The trees will be sent, and so count against a guarded site's allowance.
         """
-        settings.check(type(self.schema.task))
+        self._check(settings)
         if self.guard:
             return self.guard.grow(
                 n_trees, settings, training, at_random=at_random, leaving=leaving
@@ -165,7 +178,7 @@ class SiteRows:
         """As `grow`, with each tree's scores on the ranking rows. A guarded site noises them."""
         held = self.ranking_rows
         if self.guard:
-            settings.check(type(self.schema.task))
+            self._check(settings)
             return self.guard.grow(n_trees, settings, training, ranking=held)
         forest = self.grow(n_trees, settings, training)
         return forest, forest.score_trees(self.values[held], self.targets[held], self.n_jobs)

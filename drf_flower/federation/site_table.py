@@ -12,7 +12,7 @@ from drf_flower.federation.people import count_people, number_people
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Description, Refused
 from drf_flower.federation.screening import Finding, person_column, screen
-from drf_flower.limits import MAX_ROWS
+from drf_flower.limits import GUARDED_FLOOR, MAX_ROWS
 from drf_flower.schema import Schema
 from drf_flower.table.columns import Features, Label
 from drf_flower.table.encoding import (
@@ -24,10 +24,17 @@ from drf_flower.table.encoding import (
 )
 from drf_flower.table.labels import WrongTask
 from drf_flower.table.reading import fold
-from drf_flower.tasks.task import Task
+from drf_flower.tasks.task import FollowUp, Task
 
 # What a site tells its own operator about its rows. None of it is sent.
 remarks = logging.getLogger("drf_flower.rows")
+
+
+def people_by_any_sign(table: "SiteTable") -> Array | None:
+    """The `table`'s people. Even under the open policy, an identifier that repeats names them."""
+    if table.people is not None or table.policy.screens or len(table.table) < GUARDED_FLOOR:
+        return table.people
+    return SiteTable(table.name, table.table, table.y, SitePolicy(secret=b"", folder=None)).people
 
 
 def split_off_people(table: Any, group: str | None) -> tuple[Any, Array | None]:
@@ -41,8 +48,8 @@ def split_off_people(table: Any, group: str | None) -> tuple[Any, Array | None]:
     return table, people
 
 
-def _rounded_up(n_rows: int) -> int:
-    """To two digits and to whole tens, so that one row more or less seldom shows."""
+def rounded_up(n_rows: int) -> int:
+    """`n_rows` to two digits and to whole tens, so that one row more or less seldom shows."""
     step = 10 ** max(1, len(str(n_rows)) - 2)
     return int(min(-(-n_rows // step) * step, MAX_ROWS))
 
@@ -146,6 +153,12 @@ class SiteTable:
         same = self.described == self._features
         return self._values if same else encode(self.described, self.table)
 
+    def _follow_up(self, task: type[Task]) -> FollowUp:
+        if self.people is None or not self.policy.screens:
+            return task.follow_up(self.y, self.policy.leaf_floor)
+        firsts = np.unique(self.people, return_index=True)[1]
+        return task.follow_up(self.y, self.policy.leaf_floor, firsts)
+
     def _classes(self, task: type[Task]) -> tuple[Label, ...]:
         try:
             bound = task.of(self.y)
@@ -168,10 +181,11 @@ class SiteTable:
             columns=self.described.columns,
             classes=self._classes(task),
             named=self.described.named,
-            rows=_rounded_up(n_rows) if self.policy.screens else n_rows,
+            rows=rounded_up(n_rows) if self.policy.screens else n_rows,
             leaf_floor=self.policy.leaf_floor,
             blank=self._blank,
             withheld=self.withheld,
+            follow_up=self._follow_up(task),
         )
 
     def encode(self, schema: Schema) -> tuple[Array, Array]:

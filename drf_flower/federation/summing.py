@@ -56,15 +56,17 @@ class Summing(msgspec.Struct, dict=True):
         peers: Peers = vars(self)["peers"]
         return peers
 
-    def send(self, ask: Ask[Any], vectors: list[Array], transcript: bytes) -> Sums | SealedPart:
-        """The reply that holds the site's `vectors` for `ask`, which ends `transcript`."""
-        sealed = isinstance(ask.request, Sealed)
+    def send(self, ask: Ask[Any], reply: Sums, transcript: bytes) -> Sums | SealedPart:
+        """The site's `reply` to `ask`, which ends `transcript`, as it may leave."""
+        sealed, vectors = isinstance(ask.request, Sealed), list(reply.vectors)
         if sealed:
             self.pending = _Pending([(v.dtype.str, len(v)) for v in vectors], transcript)
         if not self.keys:
-            return Sums(tuple(vectors))
+            return reply
         self._peers().mask(vectors, transcript)
-        return self._peers().seal(vectors, transcript) if sealed else Sums(tuple(vectors))
+        if sealed:
+            return self._peers().seal(vectors, transcript)
+        return msgspec.structs.replace(reply, vectors=tuple(vectors))
 
     def receive(self, ask: Ask[Any]) -> list[Array] | None:
         """The total that `ask` brings, if the step before it was a sealed sum."""

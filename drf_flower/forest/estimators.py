@@ -15,6 +15,7 @@ from drf_flower.forest.conversion import convert_trees
 from drf_flower.forest.estimator_base import ForestEstimator
 from drf_flower.forest.model import Forest, parse_voting
 from drf_flower.forest.storage import load_forest
+from drf_flower.forest.survival_estimator import RandomSurvivalForest
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.schema import Schema
 from drf_flower.table import labels
@@ -203,15 +204,11 @@ class RandomForestRegressor(RegressorMixin, ForestEstimator):  # type: ignore[mi
 
         Of new rows like those of training, about the share `coverage` have their target within.
         """
-        if (residuals := self._fitted().residuals) is None:
-            raise ValueError(
-                "this model has no residuals, from which intervals follow: a fit on enough rows "
-                'with bootstrap=True gives them, and so does federate by "joint"'
-            )
-        return residuals.interval(self.predict(X), coverage)
+        return self._fitted().interval(self.predict(X), coverage)
 
 
-Estimator = RandomForestClassifier | RandomForestRegressor
+# A task takes the first whose own task it derives from.
+Estimator = RandomSurvivalForest | RandomForestClassifier | RandomForestRegressor
 
 
 def new_estimator(task: type[Task], settings: TreeSettings | None, **parameters: Any) -> Estimator:

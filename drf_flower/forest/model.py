@@ -235,6 +235,15 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         scored = n_trees > 0
         return scored, self.combine(totals[scored], n_trees[scored], scale)
 
+    def interval(self, predictions: Array, coverage: float) -> tuple[Array, Array]:
+        """Bounds around `predictions` that hold this share, the `coverage`, of their targets."""
+        if self.residuals is None:
+            raise ValueError(
+                "this model has no residuals, from which intervals follow: a fit on enough rows "
+                'with bootstrap=True gives them, and so does federate by "joint"'
+            )
+        return self.residuals.interval(predictions, coverage)
+
     def reached(self, values: Array, n_jobs: int | None = 1) -> Iterator[tuple[slice, Array]]:
         """Blocks of `values`, each with the node at which every tree puts them: trees × rows.
 

@@ -91,6 +91,7 @@ class TreeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
         if unknown := parameters.keys() - set(cls.__struct_fields__):
             raise TypeError(f"unknown setting {min(unknown)!r}")
         defaults = {"criterion": task.criteria[0], "max_features": task.max_features}
+        defaults["min_samples_leaf"] = task.min_samples_leaf
         settings = cls._from_parameters(defaults | parameters)
         settings.check(task)
         return settings

@@ -1,11 +1,15 @@
 """Figures and tables as plain data, which any run can add to its report."""
 
+import csv
+import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from drf_flower.console import printable
 from drf_flower.report.wording import cell
+from drf_flower.tasks.estimates import Estimate
 
 
 class Table(msgspec.Struct, frozen=True, tag=True):
@@ -23,6 +27,22 @@ class Table(msgspec.Struct, frozen=True, tag=True):
         forms = [f"{'<' if at in left else '>'}{width}" for at, width in enumerate(widths)]
         return "\n".join("  ".join(map(format, line, forms)).rstrip() for line in lines)
 
+    def csv(self) -> str:
+        """For a spreadsheet. A figure with an interval takes three columns."""
+        from drf_flower.table.inert import inert  # brings in pyarrow
+
+        columns: list[list[Any]] = []
+        for heading, *values in zip(self.columns, *self.rows, strict=True):
+            columns.append([heading, *(getattr(value, "value", value) for value in values)])
+            if any(isinstance(value, Estimate) for value in values):
+                for end in ("low", "high"):
+                    columns.append([f"{heading}, {end}", *(getattr(v, end, None) for v in values)])
+        texts = (["" if v is None else printable(str(v)) for v in column] for column in columns)
+        csv.writer(out := io.StringIO()).writerows(
+            zip(*(inert(column).to_pylist() for column in texts), strict=True)
+        )
+        return out.getvalue()
+
 
 class Lines(msgspec.Struct, frozen=True, tag=True):
     """A line chart.
@@ -31,6 +51,7 @@ class Lines(msgspec.Struct, frozen=True, tag=True):
         series: The (x, y) points of each line, by name.
         dashed: The lines that are references, such as an ideal.
         log_x: With `log_y`, which axes are logarithmic.
+        y_limits: The ends of the y axis, if the lines are not to choose them.
     """
 
     title: str
@@ -41,6 +62,7 @@ class Lines(msgspec.Struct, frozen=True, tag=True):
     log_x: bool = False
     log_y: bool = False
     caption: str = ""
+    y_limits: tuple[float, float] | None = None
 
 
 class HeatMap(msgspec.Struct, frozen=True, tag=True):
@@ -68,3 +90,11 @@ class Bars(msgspec.Struct, frozen=True, tag=True):
 
 
 Figure = Lines | HeatMap | Bars
+
+
+class Section(msgspec.Struct, frozen=True):
+    """A part of the page: its `heading`, an opening `text`, and its `items`."""
+
+    heading: str
+    items: Sequence[Figure | Table]
+    text: str = ""

@@ -8,7 +8,9 @@ import msgspec
 from drf_flower.atomic import replacing_files, write_atomically
 from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import save_forest
+from drf_flower.report.figures import Table
 from drf_flower.report.results import Results
+from drf_flower.report.sections import sections_of
 
 
 def write_report(results: Results, folder: str | Path, model: Forest | None = None) -> Path:
@@ -19,10 +21,14 @@ def write_report(results: Results, folder: str | Path, model: Forest | None = No
     """
     from drf_flower.report.page import render  # brings in matplotlib, which is slow to import
 
-    encoded = msgspec.json.encode(results.document(), enc_hook=_plain)
+    sections = sections_of(results)
+    tables = [
+        item for part in sections.values() if part for item in part.items if isinstance(item, Table)
+    ]
+    encoded = msgspec.json.encode({**results.document(), "tables": tables}, enc_hook=_plain)
     with replacing_files(Path(folder)) as draft:
         write_atomically(draft / "results.json", msgspec.json.format(encoded) + b"\n")
-        write_atomically(draft / "report.html", render(results).encode("utf-8"))
+        write_atomically(draft / "report.html", render(results, sections).encode("utf-8"))
         if model:
             save_forest(model, draft / "model.drf")
     return Path(folder, "report.html")

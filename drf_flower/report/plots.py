@@ -1,6 +1,5 @@
 """Draws figures with matplotlib, as images that a page can hold."""
 
-import base64
 import io
 import math
 import warnings
@@ -35,8 +34,8 @@ _THINNED_TICKS = 10
 _MAX_LABEL = 28
 
 
-def image(figure: Figure) -> str:
-    """The `figure` as an SVG data URI."""
+def svg_of(figure: Figure) -> bytes:
+    """The `figure` as an SVG file."""
     svg = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # The browser draws the text, in its own fonts.
@@ -53,7 +52,7 @@ def image(figure: Figure) -> str:
             else:
                 _heat_map(axes, figure)
         canvas.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    return svg.getvalue()
 
 
 def _label(name: Any) -> str:
@@ -93,6 +92,8 @@ def _lines(axes: Axes, figure: Lines) -> None:
         and len(ticks := {x for points in figure.series.values() for x, _ in points}) <= 8
     ):
         axes.set_xticks(sorted(ticks))
+    if figure.y_limits:
+        axes.set_ylim(figure.y_limits)
     axes.grid()
     names = [_label(name) for name in figure.series]
     axes.figure.legend(drawn, names, loc="outside lower center", ncols=2)

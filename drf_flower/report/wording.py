@@ -7,6 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from drf_flower.console import printable
+from drf_flower.tasks.estimates import Estimate
 
 METRIC_NAMES = {
     "accuracy": "Accuracy",
@@ -14,11 +15,29 @@ METRIC_NAMES = {
     "macro_f1": "Macro F1",
     "kappa": "Kappa",
     "auc": "AUC",
+    "average_precision": "Average precision",
     "brier": "Brier score",
+    "calibration_slope": "Calibration slope",
+    "calibration_intercept": "Calibration intercept",
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R²",
+    "c_index": "C-index",
+    "integrated_brier": "Integrated Brier score",
 }
+
+METRIC_MEANINGS = {
+    "accuracy": "the share that is right",
+    "balanced_accuracy": "every class counts equally",
+    "auc": "0.5 is chance, 1 is perfect",
+    "average_precision": "chance is the class's share",
+    "calibration_slope": "1 is ideal; under 1 is too sure",
+    "calibration_intercept": "0 is ideal; over 0 is too low",
+    "r2": "0 is no better than the mean",
+    "c_index": "0.5 is chance, 1 is perfect",
+}
+ALL_SITES = "All sites"
+LOWER_IS_BETTER = ("brier", "rmse", "mae", "integrated_brier")
 
 BASELINE_MEANINGS = {
     "mean_site": "each site's own forest on all sites' test rows, averaged over sites",
@@ -29,6 +48,8 @@ BASELINE_MEANINGS = {
 
 def cell(value: Any) -> str:
     """One `value` of a table, with no character that a terminal or an SVG file would act on."""
+    if isinstance(value, Estimate):
+        return f"{cell(value.value)} ({cell(value.low)} to {cell(value.high)})"
     if value is None or value != value:
         return "–"
     if isinstance(value, Real) and not isinstance(value, bool):
@@ -37,6 +58,11 @@ def cell(value: Any) -> str:
             return f"{number:,.0f}"
         return f"{number:.3f}" if 0.001 <= abs(number) < 100 or not number else f"{number:.2g}"
     return printable(str(value))
+
+
+def plural(count: int, noun: str) -> str:
+    """So many, the `count`, of a `noun` that takes an s."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def size(n_bytes: int | None) -> str:

@@ -26,9 +26,9 @@ _SHARED_OPTIONS = (
     *("n_estimators", "random_state", "max_depth", "min_samples_leaf", "max_bins"),
     *("sites", "inference"),
     *("threads", "checkpoint_seconds", "no_model"),
-    *("dataset", "samples", "features", "classes", "file", *READING),
+    *("dataset", "samples", "features", "classes", "file", *READING, "event"),
 )
-_ANY_DATA = {"data_mode": "shared", "task": "classification"}
+_ANY_DATA = {"data_mode": "shared", "task": None}
 # Each experiment's help, and the options of its own with their defaults, which are the paper's.
 _EXPERIMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "strong": ("Grow --trees trees in all, spread over the ranks.", _ANY_DATA),

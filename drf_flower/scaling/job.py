@@ -83,7 +83,7 @@ def _results(
     figures = law_figures(run.laws, tally.headline_metric)
     figures += cell_figures(run.cells, classes) if run.cells else []
     extra: dict[str, object] = {
-        **{key: scores[key] for key in ("accuracy", "rmse", "r2") if key in scores},
+        **{key: scores[key] for key in ("accuracy", "rmse", "r2", "c_index") if key in scores},
         "train_seconds": cost_of(ranks, *TRAINING_PHASES).seconds,
         "gather_seconds": cost_of(ranks, "gather").seconds,
         "predict_seconds": cost_of(ranks, "predict").seconds,

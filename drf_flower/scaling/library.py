@@ -53,6 +53,9 @@ def _fit(
     worker = Worker(ranks, threads if study.n_jobs in (None, -1) else count_threads(study.n_jobs))
     schema = _agreed_schema(ranks, X, y, study.task)
     values, targets = encode(schema, X), schema.task.encode(y)
+    if schema.task.n_cells:
+        sizes = np.bincount(schema.task.cells(targets), minlength=schema.task.n_cells)
+        schema.task.check_cells(ranks.add_up(sizes), 1)
     weights = None
     with _checking_input(ranks):
         if sample_weight is not None:
@@ -83,7 +86,7 @@ def fit_forest(
     max_depth: int | None = None,
     max_features: Literal["default", "sqrt", "log2"] | float | None = "default",
     min_samples_split: float = 2,
-    min_samples_leaf: float = 1,
+    min_samples_leaf: float | None = None,
     bootstrap: bool = True,
     max_samples: float | None = None,
     max_bins: int | None = None,
@@ -101,12 +104,12 @@ def fit_forest(
         sample_weight: Each row's weight, for data="joint".
         data: With "shared", all ranks pass the same rows. Otherwise each passes its own, and grows
             its share of the trees on them ("partitioned") or all trees with the others ("joint").
-        task: "classification" or "regression".
+        task: "classification", "regression" or "survival".
         criterion: As in the estimators, like the eight settings below. The default is the task's.
         max_depth: The longest path in a tree.
         max_features: How many features a split considers. The default is the task's.
         min_samples_split: The fewest rows that are split.
-        min_samples_leaf: The fewest rows in a leaf.
+        min_samples_leaf: The fewest rows in a leaf: 1, or for survival 3.
         bootstrap: Whether each tree takes a sample of the rows.
         max_samples: The size of that sample.
         max_bins: The most bins of a feature.

@@ -57,7 +57,7 @@ def _source(chosen: dict[str, Any], study: Study) -> dict[str, Any]:
         raise ValueError("--classes is only for generated classes")
     if "file" in chosen:
         if not study.reading.target:
-            raise ValueError("--file needs --target, the column to predict")
+            raise ValueError("--file needs --target, the column to predict, or --time and --event")
         return {"file": str(Path(chosen["file"]).resolve())}
     if study.reading != Reading():
         raise ValueError("--target and the options for reading need --file")
@@ -90,7 +90,7 @@ def interpret(name: str, given: dict[str, Any]) -> tuple[Study, Experiment]:
             check_count(f"--{OPTIONS[option].keys[0]}", given[option], least, most)
     settings = {"random_state": 0, "inference": "voting", **given}
     chosen = take(settings, ("dataset", *Experiment.__struct_fields__))
-    study = Study.of(METHOD_OF[chosen["data_mode"]], **settings)
+    study = Study.from_options({"methods": METHOD_OF[chosen["data_mode"]], **settings})
     chosen |= _source(chosen, study) | (_grid(chosen) if name == "imbalance" else {})
     chosen.pop("dataset", None)
     return study, Experiment(name=name, **chosen)

@@ -99,7 +99,8 @@ def _mapped(path: Path) -> Array:
 def _with_targets(schema: Schema, y: Any, task: type[Task]) -> tuple[Schema, Array]:
     """The `schema` with the target that a file's `y` holds, and `y` encoded."""
     target = task.of(y)
-    return Schema.of(schema, target), target.encode(y)
+    target.check_targets(targets := target.encode(y))
+    return Schema.of(schema, target), targets
 
 
 def _open_matrix(path: Path, reading: Reading, task: type[Task]) -> BlockSource:

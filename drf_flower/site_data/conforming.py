@@ -17,10 +17,11 @@ from drf_flower.study import Study
 from drf_flower.table.cells import clean, without_placeholders
 from drf_flower.table.columns import Column, as_text
 from drf_flower.table.encoding import match_names
-from drf_flower.table.labels import positions
+from drf_flower.table.labels import WrongTask, positions
 from drf_flower.table.reading import Reading, fold
 from drf_flower.table.series import distinct_values, encode_series
 from drf_flower.table.spelling import plain_spelling
+from drf_flower.tasks.time_to_event import read_events
 
 # A key of the targets' `attrs`. Mapping labels twice could swap classes, so it says they are done.
 LABELLED_FOR = "drf_flower.labels"
@@ -29,17 +30,20 @@ _MOST_LABELS_LOST = 0.05  # of a site's rows, even if they are fewer people than
 
 
 def columns_read(study: Study) -> list[Column]:
-    """All that `study` reads of a table: the group if it has one, the features, and the target."""
+    """All that `study` reads of a table: any group, the features, any time, and the target."""
     if not study.schema:
         raise ValueError("the study lists no columns: draft one with `drf-flower study`")
-    target = Column(
-        study.reading.target or "the target",
-        "category" if study.schema.classes else "number",
-        bounds=study.target_range,
-        unit=study.target_unit,
-    )
+    name, time = study.reading.target or "the target", _time_column(study)
+    amount = Column(time or name, "number", bounds=study.target_range, unit=study.target_unit)
+    outcome = [amount] * (not study.schema.classes)
+    outcome += [Column(name, "category")] * bool(study.schema.classes or time)
     group = [Column(study.group, "category")] if study.group else []
-    return [*group, *study.schema.columns, target]
+    return [*group, *study.schema.columns, *outcome]
+
+
+def _time_column(study: Study) -> str | None:
+    assert study.schema
+    return (study.reading.time or "the time") if study.schema.times else None
 
 
 class TableCheck:
@@ -108,8 +112,11 @@ class TableCheck:
         y = self._target(target, cells[target.name]) if target.name in cells else None
         if self.mismatches or y is None:
             raise Faults(*self._report(site))
-        labelled = y.notna().to_numpy()
-        y = y[labelled].rename(study.reading.target)
+        y = y.rename(study.reading.target)
+        if time := _time_column(study):
+            y = pd.DataFrame({"time": X.pop(time), "event": y})
+        labelled = pd.DataFrame(y).notna().all(axis=1).to_numpy()
+        y = y[labelled]
         if n_unlabelled := n_rows - len(y):
             self.notes.append(f"Rows left out for having no label: {n_unlabelled:,}.")
         require(len(y), f"{site} has no rows with a label")
@@ -169,6 +176,9 @@ class TableCheck:
             codes = range(int(low), int(min(high, low + 1000)) + 1)
             self._compare_values(column, numbers, known, codes)
             return numbers.where(known)
+        if column.name == _time_column(self._study) and (n_negative := (numbers < 0).sum()):
+            fault = f"The time {column.name!r} is negative in {n_negative:,} rows."
+            self.mismatches.append(Mismatch(column.name, fault))
         self._compare_range(column, numbers)
         return numbers
 
@@ -247,6 +257,9 @@ class TableCheck:
         if target.kind == "number":
             self._compare_range(target, numbers := self._numbers(target, cells))
             return numbers
+        if _time_column(self._study):
+            mapped = labels and not done and cells.dtype != bool
+            return self._events(name, _replaced(cells, labels) if mapped else cells)
         if labels and not done:
             self._refuse_ambiguous(name, set(map(_key, cells.dropna().unique().tolist())))
             cells = _replaced(cells, labels)
@@ -271,6 +284,17 @@ class TableCheck:
                     Mismatch(name, fault, comparison.recoding(name, held, classes, self._mapping))
                 )
         return y
+
+    def _events(self, name: str, cells: pd.Series) -> pd.Series:
+        cells = _written(cells)
+        try:
+            return pd.Series(read_events(cells.dropna()), cells.dropna().index).reindex(cells.index)
+        except WrongTask:
+            held = list(map(as_text, cells.dropna().unique().tolist()))
+            fault = f"The event {name!r} has {listed(held)}, and needs 1 for an event, 0 for none."
+            mend = self._mapping.line("recode", name, dict.fromkeys(held[:10], "?"))
+            self.mismatches.append(Mismatch(name, fault, [mend]))
+            return cells
 
     def _refuse_ambiguous(self, name: str, held: set[str]) -> None:
         """Labels such as 1=0 and 2=1 would merge the classes of a site that has 0 and 1 already."""

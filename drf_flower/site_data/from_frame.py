@@ -12,6 +12,7 @@ from drf_flower.site_data.conforming import LABELLED_FOR, TableCheck
 from drf_flower.site_data.mapping import SiteMapping
 from drf_flower.study import Study
 from drf_flower.table.encoding import as_table, names_of
+from drf_flower.tasks.time_to_event import time_and_event_of
 
 _remarks = logging.getLogger("drf_flower.rows")
 
@@ -34,7 +35,9 @@ def conform(X: Any, y: Any, study: Study, site: str, discreet: bool = False) -> 
     require(y is not None and len(y) == len(X), f"X has {len(X):,} rows, and y must have as many")
     if not len(X) or (study.schema and not study.schema.named):
         return X, y
-    table = as_table(X)
+    table, attrs, times = as_table(X), getattr(y, "attrs", {}), {}
+    if study.schema and study.schema.times:
+        times[wanted.pop().name], y = map(pd.Series, time_and_event_of(y))
     if (names := names_of(table)) is None:
         names = [column.name for column in wanted]
         fault = f"{site} has no column names, so it needs the study's {len(names)}, in their order"
@@ -42,8 +45,10 @@ def conform(X: Any, y: Any, study: Study, site: str, discreet: bool = False) -> 
         table = pd.DataFrame(table)
     places = check.find(wanted, names)
     cells = {name: table.iloc[:, at].reset_index(drop=True) for name, at in places.items()}
+    cells |= {name: column.reset_index(drop=True) for name, column in times.items()}
     labels = y if isinstance(y, pd.Series) else pd.Series(np.asarray(y, object).ravel())
     cells[target.name] = labels.reset_index(drop=True).infer_objects()
+    cells[target.name].attrs = attrs
     try:
         X, y, notes = check.finish(cells, site)
     except Faults as faults:
@@ -53,7 +58,7 @@ def conform(X: Any, y: Any, study: Study, site: str, discreet: bool = False) -> 
         error = ValueError(f"{site} does not fit the study in {columns}")
         error.add_note("\n".join(faults.lines[1:]))
     else:
-        for note in notes if LABELLED_FOR not in labels.attrs else ():  # else they were given once
+        for note in notes if LABELLED_FOR not in attrs else ():  # else they were given once
             _remarks.warning("%s: %s", site, note)
         return X, y
     raise error  # outside the handler, so that it carries no cause that shows cells

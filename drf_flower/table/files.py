@@ -28,7 +28,7 @@ class ParsedTable(msgspec.Struct, frozen=True):
 
     Args:
         X: The features.
-        y: The targets, if a target was named.
+        y: The targets, if a target was named. With a time, a table of `time` and `event`.
         remarks: What was skipped or assumed, from the start of the file.
         reading: The options, with what the file settled.
         copied: The columns that were asked for as plain text.
@@ -36,7 +36,7 @@ class ParsedTable(msgspec.Struct, frozen=True):
     """
 
     X: pd.DataFrame
-    y: pd.Series | None
+    y: pd.Series | pd.DataFrame | None
     remarks: list[str]
     reading: Reading
     copied: list[pa.ChunkedArray] = []
@@ -53,10 +53,17 @@ def count_notes(counts: Mapping[str, int]) -> list[str]:
     return [f"{what}: {count:,}." for what, count in counts.items() if count]
 
 
-def read_table(path: str | os.PathLike[str], reading: Reading = _DEFAULTS) -> ParsedTable:
-    """The whole file at `path`, read as `reading` says. Rows with no label are left out."""
+def read_table(
+    path: str | os.PathLike[str],
+    reading: Reading = _DEFAULTS,
+    kinds: Mapping[str, Kind] | None = None,
+) -> ParsedTable:
+    """The whole file at `path`, read as `reading` says. Rows with no label are left out.
+
+    With `kinds`, a model's columns, it holds just those and the targets.
+    """
     with _naming(path):
-        reader = _Reader(Path(path), reading, None)
+        reader = _Reader(Path(path), reading, kinds, labelled=True)
         frames = [frame for frame, _ in reader.frames()]
         return reader.table(stack_tables(frames, one_table=True))
 
@@ -76,7 +83,7 @@ def read_blocks(
         copy: Columns to pass on as they are written.
     """
     with _naming(path):
-        reader = _Reader(Path(path), reading, kinds)
+        reader = _Reader(Path(path), reading, kinds, labelled=kinds is None)
         copied = reader.find(copy, "--copy names")
         for frame, block in reader.frames(as_text=copied):
             texts = [block.columns[index].cast(pa.string()) for index in copied]
@@ -100,7 +107,7 @@ def read_row_groups(
     file must be read in order.
     """
     with _naming(path):
-        reader = _Reader(Path(path), reading, None)
+        reader = _Reader(Path(path), reading, None, labelled=True)
         assert isinstance(reader.source, ParquetSource)
         reader.source.row_groups = row_groups
         settled = [column.style for column in reader.columns]
@@ -125,14 +132,18 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 class _Reader:
-    def __init__(self, path: Path, reading: Reading, kinds: Mapping[str, Kind] | None) -> None:
+    def __init__(
+        self, path: Path, reading: Reading, kinds: Mapping[str, Kind] | None, labelled: bool
+    ) -> None:
         self.reading = reading
-        expected = kinds or ([reading.target] if reading.target else [])
+        self.outcomes = list(map(fold, reading.outcome_columns)) if labelled else []
+        expected = kinds or reading.outcome_columns
         self.source = open_source(path, reading, set(map(fold, expected)))
         self.notes = list(self.source.notes)
         self.n_unlabelled = 0
         self.styles: dict[Kind, str | None] = {"number": reading.decimal, "date": reading.dates}
         self.target: ColumnReader | None = None
+        self.time: ColumnReader | None = None
         self.places: dict[str, list[int]] = {}
         for index, name in enumerate(self.source.names):
             self.places.setdefault(fold(name), []).append(index)
@@ -155,7 +166,8 @@ class _Reader:
         """The columns to learn from and the target, each with its kind if an option gives it."""
         reading, names = self.reading, self.source.names
         named_by = {
-            "--target": [reading.target] if reading.target else [],
+            "--event" if reading.time else "--target": [reading.target] if reading.target else [],
+            "--time": [reading.time] if reading.time else [],
             "--drop": reading.drop,
             "--missing": [name for name in reading.missing if name != "*"],
             "--category": reading.categories,
@@ -167,13 +179,14 @@ class _Reader:
         numbers, categories = set(map(fold, reading.numbers)), set(map(fold, reading.categories))
         if both := numbers & categories:
             raise ValueError(f"--number and --category both name {min(both)!r}")
-        dropped, target = {"", *map(fold, reading.drop)}, fold(reading.target or "")
-        if target and target in dropped:
-            raise ValueError(f"--drop names the target, {reading.target!r}")
-        forced: dict[str, Kind] = dict.fromkeys(numbers, "number")
+        dropped = {"", *map(fold, reading.drop)}
+        for name in reading.outcome_columns:
+            if fold(name) in dropped:
+                raise ValueError(f"--drop names the target, {name!r}")
+        forced: dict[str, Kind] = dict.fromkeys([*numbers, *self.outcomes[1:]], "number")
         forced.update(dict.fromkeys(categories, "category"))
         for name in (names[at] for at in sorted(self.source.index)):
-            if fold(name) not in {*dropped, *forced, target}:
+            if fold(name) not in {*dropped, *forced, *self.outcomes}:
                 dropped.add(fold(name))
                 self.notes.append(
                     f"Left out the index {name!r}: --number or --category makes it a column."
@@ -183,21 +196,29 @@ class _Reader:
         return {name: forced.get(fold(name)) for name in names if fold(name) not in dropped}
 
     def _choose_columns(self, kinds: Mapping[str, Kind] | None) -> list[ColumnReader]:
-        for_model, target = kinds is not None, fold(self.reading.target or "")
-        wanted: Mapping[str, Kind | None] = self._training_kinds() if kinds is None else kinds
+        if len(set(self.outcomes)) < len(self.outcomes):
+            raise ValueError("--time and --event name the same column")
+        wanted: dict[str, Kind | None] = self._training_kinds() if kinds is None else dict(kinds)
+        if kinds is not None and self.outcomes:
+            forced = self.outcomes[0] in map(fold, self.reading.categories)
+            of_outcomes: list[Kind | None] = ["category" if forced else None, "number"]
+            wanted |= zip(self.reading.outcome_columns, of_outcomes, strict=False)
         self.find(list(wanted), "the model needs")
         columns = []
         for name, kind in wanted.items():
             index, *others = self.places[fold(name)]
             if others:
                 raise ValueError(f"columns {index + 1} and {others[0] + 1} are both named {name!r}")
-            is_target = not for_model and fold(name) == target
+            is_target = fold(name) in self.outcomes[:1]
+            for_model = kinds is not None and not is_target
             columns.append(
                 ColumnReader(name, index, self.source, self.reading, kind, is_target, for_model)
             )
             if is_target:
                 self.target = columns[-1]
-        if len(columns) <= (self.target is not None):
+            elif fold(name) in self.outcomes:
+                self.time = columns[-1]
+        if len(columns) <= len(self.outcomes):
             raise ValueError("there are no columns to learn from: check --separator and --drop")
         return columns
 
@@ -245,7 +266,8 @@ class _Reader:
         for block in self.source.blocks(plain - set(as_text)):
             self.notes += block.skipped[: max(0, 100 - len(self.notes))]
             frame = pd.DataFrame({c.name: c.read(block, self.styles) for c in self.columns})
-            if self.target and (unlabelled := frame[self.target.name].isna()).any():
+            outcomes = [column.name for column in (self.target, self.time) if column]
+            if outcomes and (unlabelled := frame[outcomes].isna().any(axis=1)).any():
                 self.n_unlabelled += int(unlabelled.sum())
                 frame = frame[~unlabelled].reset_index(drop=True)
             yield frame, block
@@ -274,6 +296,8 @@ class _Reader:
             labels = labels.astype(str)
         elif labels is not None and ((labels % 1 == 0) & (labels.abs() <= 2**53)).all():
             labels = labels.astype(np.int64)
+        if self.time:
+            labels = pd.DataFrame({"time": frame.pop(self.time.name), "event": labels})
         counts = {f"Cells of {c.name!r} taken as missing": c.n_unreadable for c in self.columns}
         counts["Rows left out for having no label"] = self.n_unlabelled
         # The sheet is not kept: the next workbook has other sheets.

@@ -13,7 +13,8 @@ class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     """A user's options. Model files keep them, so that prediction reads as training did.
 
     Args:
-        target: The column to predict.
+        target: The column to predict. For survival, the one that says whether the event was seen.
+        time: For survival, the column of times.
         drop: Columns to leave out.
         missing: By column, or "*" for all, the cells that stand for a missing value.
         labels: The class that each label in the file stands for.
@@ -28,6 +29,7 @@ class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     """
 
     target: str | None = None
+    time: str | None = None
     drop: tuple[str, ...] = ()
     missing: dict[str, tuple[str, ...]] = {}
     labels: dict[str, str] = {}
@@ -39,6 +41,11 @@ class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     encoding: str = "utf-8"
     header_line: int | None = None
     sheet: str | None = None
+
+    @property
+    def outcome_columns(self) -> list[str]:
+        """The target and any time, which are no features."""
+        return [name for name in (self.target, self.time) if name]
 
     def markers(self, column: str) -> tuple[str, ...]:
         """The cells that stand for a missing value in `column`."""
@@ -66,6 +73,7 @@ def common_styles(readings: Iterable[Reading]) -> dict[str, Any]:
 def parse_reading(
     *,
     target: str | None = None,
+    time: str | None = None,
     drop: Iterable[str] = (),
     missing: Iterable[str] = (),
     labels: Iterable[str] = (),
@@ -82,6 +90,7 @@ def parse_reading(
 
     Args:
         target: The column to predict.
+        time: For survival, the column of times.
         drop: Columns to leave out.
         missing: Each is "COLUMN=MARKER", or "MARKER" for every column.
         labels: Each is "LABEL,LABEL=CLASS".
@@ -105,6 +114,7 @@ def parse_reading(
         raise ValueError(f"--header-line counts from 1, not {header_line}")
     options = {
         "target": target,
+        "time": time,
         "drop": _given(drop),
         "missing": _markers_by_column(_given(missing)),
         "labels": _label_map(_given(labels)),

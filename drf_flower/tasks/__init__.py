@@ -2,9 +2,10 @@
 
 from drf_flower.tasks.classification import Classification
 from drf_flower.tasks.regression import Regression
+from drf_flower.tasks.survival import Survival
 from drf_flower.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Regression)}
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Regression, Survival)}
 
 
 def find_task(name: object) -> type[Task]:

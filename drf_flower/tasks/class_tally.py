@@ -1,4 +1,4 @@
-"""The counts behind a classifier's metrics, with small groups withheld."""
+"""The counts behind a classifier's metrics."""
 
 import math
 from collections import Counter
@@ -7,99 +7,105 @@ from itertools import chain
 from statistics import fmean
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from drf_flower.compiled import Array
-from drf_flower.tasks.tally import Estimate, Tally, require_part, sum_and_squares, total_of
+from drf_flower.tasks.estimates import Estimate, Z, proportion, share_estimate
+from drf_flower.tasks.ranking import Groups, Ranking, exact_groups, rounded_groups
+from drf_flower.tasks.rounding import apportion, in_steps, rounded_counts
+from drf_flower.tasks.tally import Tally, require_part, total_of
 
-CALIBRATION_BINS = 10
-# Scores are ranked on a log-odds grid, which stays fine near 0 where rare classes score.
-SCORE_BINS = 481
-_SCORE_EDGES = 1 / (1 + np.exp(-np.linspace(-12, 12, SCORE_BINS - 1)))
-_Z = 1.959964  # the normal quantile of a 95% interval
-
-Histogram = list[tuple[int, int]]
-
-
-class Ranking(msgspec.Struct, frozen=True, array_like=True):
-    """How one class's probability ranks the rows, from which its AUC follows.
-
-    Args:
-        inside: (score bin, rows) for the rows of the class.
-        outside: The same for all other rows.
-        ordered_pairs: The pairs of a row inside and one outside in which the first scores higher.
-    """
-
-    inside: Histogram
-    outside: Histogram
-    ordered_pairs: float
+_EXACT_VALUES = 200_000  # over the number of classes squared: the probabilities that a side keeps
 
 
 class ClassTally(Tally, frozen=True, kw_only=True):
-    """Counts of right and wrong predictions. A row's gain is 1, 0 or -1, by who was right.
+    """Counts of right and wrong predictions. A row's loss is its Brier score.
 
-    Totals over a group that meets the floor stay exact, so a class of 20 rows may show that 18
-    were right.
+    With over two classes, the Brier score runs from 0 to 2 and the AUC is the mean of one class
+    against the rest, as in scikit-learn.
 
     Args:
-        correct: The rows that were predicted right.
         class_rows: By class, its rows; 0 where withheld.
+        positive: The index of the class that figures such as sensitivity are about, if any.
+        correct: The rows that were predicted right.
         class_correct: By class, its rows that were predicted right.
         class_predicted: By class, the rows that were predicted to be of it.
-        rankings: By class. There are none if a class is withheld.
+        rankings: By class. Of two classes there is one, the second's.
         confusion: (true class, predicted class, rows).
-        calibration: (rows, the sum of their probabilities, rows where the prediction came true).
     """
 
     headline_metric = "accuracy"
-    second_metric = "auc"
+    loss_metric = "brier"
+    ranking_metric = "auc"
     output_dimensions = 2
 
-    correct: int
     class_rows: list[int]
-    class_correct: list[int]
-    class_predicted: list[int]
-    rankings: list[Ranking]
-    confusion: list[tuple[int, int, int]]
-    calibration: list[tuple[int, float, int]]
+    positive: int | None = None
+    correct: int = 0
+    class_correct: list[int] = []
+    class_predicted: list[int] = []
+    rankings: list[Ranking] = []
+    confusion: list[tuple[int, int, int]] = []
 
     @property
     def complete(self) -> bool:
-        """Whether no class was withheld."""
+        """Whether every row that is counted is counted by class too."""
         return sum(self.class_rows) == self.rows
 
-    @classmethod
-    def _count(cls, outputs: Array, truth: Array, floor: int, rival: Array | None) -> Self:
-        rows, n_classes = outputs.shape
-        if not np.isin(truth, np.arange(n_classes)).all():
-            raise ValueError(f"truth must hold class indices from 0 to {n_classes - 1}")
+    def reportable(self, truth: Array, floor: int) -> Array:
+        """As Tally.reportable: all but those of small classes, if even together they are few."""
+        width = len(self.class_rows)
+        if not np.isin(truth, np.arange(width)).all():
+            raise ValueError(f"truth must hold class indices from 0 to {width - 1}")
+        small = (np.bincount(truth.astype(np.intp), minlength=width) < floor)[truth.astype(np.intp)]
+        return np.asarray(~small | (np.count_nonzero(small) >= floor))
+
+    def _losses(self, outputs: Array, truth: Array) -> Array:
+        return brier_scores(outputs, truth)
+
+    def _own_fields(self, outputs: Array, truth: Array) -> dict[str, Any]:
+        width, rows, step = len(self.class_rows), self.rows, self.step
         truth, predicted = truth.astype(np.intp), outputs.argmax(axis=1)
-        right = predicted == truth
-        class_rows = _withhold(np.bincount(truth, minlength=n_classes), floor)
+        sizes, wrong = np.bincount(truth, minlength=width), predicted != truth
+        class_rows = rounded_counts(sizes, rows, step)
         shown = class_rows[truth] > 0
-        cells, counts = np.unique((truth * n_classes + predicted)[shown], return_counts=True)
-        binary = n_classes == 2
-        claimed, came_true = (outputs[:, 1], truth) if binary else (outputs.max(axis=1), right)
-        on_truth = outputs[np.arange(rows), truth]
-        gains = None if rival is None else right.astype(int) - (rival.argmax(axis=1) == truth)
-        ranked = range(n_classes if shown.all() else 0)
-        return cls(
-            rows=rows,
-            loss=max(0.0, float(np.einsum("ij,ij", outputs, outputs) - 2 * on_truth.sum() + rows)),
-            gain=None if gains is None else sum_and_squares(gains),
-            correct=int(right.sum()),
-            class_rows=class_rows.tolist(),
-            class_correct=np.bincount(truth[right & shown], minlength=n_classes).tolist(),
-            class_predicted=_withhold(np.bincount(predicted, minlength=n_classes), floor).tolist(),
-            rankings=[_rank(outputs[:, label], truth == label, floor) for label in ranked],
-            confusion=[
-                (int(cell // n_classes), int(cell % n_classes), int(count))
-                for cell, count in zip(cells, counts, strict=True)
-                if count >= floor
-            ],
-            calibration=_calibrate(np.ones(rows), claimed, came_true, floor),
-        )
+        missed = np.bincount(truth[wrong & shown], minlength=width)
+        mistaken_for = np.bincount(predicted[wrong], minlength=width)
+        n_wrong = int(wrong.sum())
+        cells, counts = np.unique((truth * width + predicted)[shown & wrong], return_counts=True)
+        if step > 1:
+            n_wrong = in_steps(round(wrong.mean() * rows), step)
+            scaled = missed * class_rows / np.maximum(sizes, 1)
+            n_missed = n_wrong if shown.all() else in_steps(round(scaled.sum()), step)
+            missed = np.minimum(apportion(scaled, min(n_missed, n_wrong), step), class_rows)
+            mistaken_for = missed[::-1] if width == 2 else apportion(mistaken_for, n_wrong, step)
+            of_class = np.split(counts, np.searchsorted(cells, np.arange(1, width) * width))
+            counts = np.concatenate(list(map(rounded_counts, of_class, missed, [step] * width)))
+        hits = class_rows - missed
+        cells, counts = np.append(cells, np.arange(width) * (width + 1)), np.append(counts, hits)
+        confusion = zip(*np.divmod(cells, width), counts, strict=True)
+        return {
+            "correct": int(hits.sum()) if shown.all() else rows - n_wrong,
+            "class_rows": class_rows.tolist(),
+            "class_correct": hits.tolist(),
+            "class_predicted": (hits + mistaken_for).tolist(),
+            "rankings": self._rank(outputs[shown], truth[shown], class_rows),
+            "confusion": sorted((int(true), int(said), int(n)) for true, said, n in confusion if n),
+        }
+
+    def _rank(self, outputs: Array, truth: Array, class_rows: Array) -> list[Ranking]:
+        def groups(chances: Array, rows: int) -> Groups:
+            if self.step > 1:
+                return rounded_groups(chances, rows, self.step)
+            return exact_groups(chances, _EXACT_VALUES // len(class_rows) ** 2)
+
+        return [
+            Ranking(
+                groups(outputs[truth == at, at], int(class_rows[at])),
+                groups(outputs[truth != at, at], int(class_rows.sum() - class_rows[at])),
+            )
+            for at in ranked_classes(len(class_rows))
+        ]
 
     @classmethod
     def _combined_fields(cls, parts: Sequence[Self]) -> dict[str, Any]:
@@ -108,72 +114,105 @@ class ClassTally(Tally, frozen=True, kw_only=True):
         cells: Counter[tuple[int, int]] = Counter()
         for true, predicted, count in chain.from_iterable(part.confusion for part in parts):
             cells[true, predicted] += count
-        groups = np.array([group for part in parts for group in part.calibration]).reshape(-1, 3)
+        ranked = zip(*(part.rankings for part in parts if part.rankings), strict=True)
         summed = ("correct", "class_rows", "class_correct", "class_predicted")
         return {
-            "rankings": list(map(_join, zip(*(part.rankings for part in parts), strict=False))),
+            "rankings": list(map(Ranking.join, ranked)),
             "confusion": [(*cell, count) for cell, count in sorted(cells.items())],
-            "calibration": _calibrate(groups[:, 0], groups[:, 1], groups[:, 2], floor=1),
             **{name: total_of(parts, name) for name in summed},
         }
 
-    def rounded(self) -> Self:
-        calibration = [(n, float(round(total)), hits) for n, total, hits in self.calibration]
-        return msgspec.structs.replace(self, loss=float(round(self.loss)), calibration=calibration)
-
-    def check(self, width: int) -> None:
+    def check(self, empty: Self) -> None:
         def fit(counts: Sequence[int]) -> bool:
             return min(counts, default=0) >= 0 and sum(counts) <= self.rows
 
+        super().check(empty)
+        width = len(empty.class_rows)
         require_part(0 <= self.correct <= self.rows, "row count")
-        self._check_shared(most_loss=2.001 * min(self.rows, 2**63), most_gain_squares=self.rows)
-        per_class = (self.class_rows, self.class_correct, self.class_predicted)
-        require_part(all(len(c) == width and fit(c) for c in per_class), "class counts")
+        require_part(self.loss <= 2.1 * self.rows and self.positive == empty.positive, "sums")
+        per_class = self.class_rows, self.class_correct, self.class_predicted
+        sized = all(len(counts) == width for counts in per_class[: 3 if self.rows else 1])
+        require_part(sized and all(map(fit, per_class)), "class counts")
         require_part(all(map(int.__le__, self.class_correct, self.class_rows)), "class counts")
         require_part(
             all(0 <= true < width and 0 <= said < width and n for true, said, n in self.confusion)
             and fit([n for _, _, n in self.confusion]),
             "confusion matrix",
         )
-        require_part(
-            all(n and 0 <= p <= 1.001 * n and 0 <= hits <= n for n, p, hits in self.calibration)
-            and fit([n for n, _, _ in self.calibration]),
-            "calibration",
-        )
-        ranked = self.complete and (self.rankings or not self.noise_variance)
-        require_part(len(self.rankings) == (width if ranked else 0), "rankings")
-        for ranking, inside in zip(self.rankings, self.class_rows, strict=False):
-            outside = self.rows - inside
-            require_part(0 <= ranking.ordered_pairs <= inside * outside, "rankings")
-            for bins, rows in ((ranking.inside, inside), (ranking.outside, outside)):
-                require_part(all(0 <= at < SCORE_BINS and n > 0 for at, n in bins), "rankings")
-                require_part(sum(n for _, n in bins) == rows, "rankings")
+        sized = len(self.rankings) in (0, len(ranked_classes(width)))
+        require_part(sized and all(r.is_possible(self.rows) for r in self.rankings), "rankings")
 
-    def metrics(self) -> dict[str, float]:
-        """As Tally.metrics.
+    @property
+    def positive_ranking(self) -> Ranking | None:
+        """The ranking of the positive class, if it has rows both inside and outside."""
+        if self.positive is None or not self.rankings:
+            return None
+        ranking = self.rankings[0 if len(self.class_rows) == 2 else self.positive]
+        if len(self.class_rows) == 2 and self.positive == 0:
+            ranking = ranking.mirrored()
+        return ranking if all(ranking.sizes) else None
 
-        With over two classes, AUC is the mean of one class against the rest and the Brier score
-        runs from 0 to 2, as in scikit-learn.
-        """
-        if not (rows := self.rows):
-            return {}
-        metrics = {"accuracy": self.correct / rows}
+    def _figures(self) -> dict[str, Estimate | float]:
+        found = self._figures_of_counts() | self._figures_of_rankings()
+        if self.complete or not self.noise_variance:  # a site's own forest has no noised loss
+            found["brier"] = self._mean_loss()
+        if not self.noise_variance:
+            return found
+        # Noise would make any other interval too narrow.
+        exact = proportion(self.correct / self.rows, self.rows)
+        margin = math.hypot((exact.high - exact.low) / 2, Z * self.noise_variance**0.5 / self.rows)
+        accuracy = Estimate(exact.value, max(exact.value - margin, 0), min(exact.value + margin, 1))
+        rough = {k: v.value if isinstance(v, Estimate) else v for k, v in found.items()}
+        return {**rough, "accuracy": accuracy}
+
+    def _figures_of_counts(self) -> dict[str, Estimate | float]:
+        rows, effect = self.rows, self.design_effect
+        found: dict[str, Estimate | float] = {
+            "accuracy": proportion(self.correct / rows, rows / effect)
+        }
         classes = list(zip(self.class_rows, self.class_correct, self.class_predicted, strict=True))
-        if self.complete:
-            metrics["balanced_accuracy"] = fmean(right / n for n, right, _ in classes if n)
+        if recalls := [(right / n, n) for n, right, _ in classes if n]:
+            variance = sum(r * (1 - r) / n for r, n in recalls) / len(recalls) ** 2 * effect
+            mean, fewest = fmean(r for r, _ in recalls), min(n for _, n in recalls)
+            found["balanced_accuracy"] = share_estimate(mean, variance, fewest / effect)
         if self.complete and sum(self.class_predicted) == rows:
-            metrics["macro_f1"] = fmean(
-                2 * hit / (n + said) for n, hit, said in classes if n + said
-            )
+            found["macro_f1"] = fmean(2 * hit / (n + said) for n, hit, said in classes if n + said)
             chance = sum(n * said for n, _, said in classes)
             if chance < rows**2:
-                metrics["kappa"] = (self.correct * rows - chance) / (rows**2 - chance)
-        ranked = zip(self.rankings, self.class_rows, strict=False)
-        if areas := [r.ordered_pairs / (n * (rows - n)) for r, n in ranked if 0 < n < rows]:
-            metrics["auc"] = fmean(areas)
-        if self.complete or not self.noise_variance:  # a site's own forest has no noised loss
-            metrics["brier"] = self.loss / rows / (2 if len(classes) == 2 else 1)
-        return metrics
+                found["kappa"] = (self.correct * rows - chance) / (rows**2 - chance)
+        return found
+
+    def _figures_of_rankings(self) -> dict[str, Estimate]:
+        def mean(parts: list[tuple[float, float]], fewest: int) -> Estimate:
+            # A mistake counts against two classes, so their figures do not err independently.
+            variance = sum(variance for _, variance in parts) / len(parts) ** 2 * min(len(parts), 2)
+            effect = self.design_effect
+            return share_estimate(fmean(v for v, _ in parts), variance * effect, fewest / effect)
+
+        if not (ranked := [ranking for ranking in self.rankings if all(ranking.sizes)]):
+            return {}
+        found = {"auc": mean([r.auc() for r in ranked], min(min(r.sizes) for r in ranked))}
+        if self.noise_variance:  # its few, wide bins are too coarse for the rest
+            return found
+        if positive := self.positive_ranking:
+            ranked = [positive]
+            found |= positive.calibration(self.design_effect)
+        elif self.positive is not None:
+            return found
+        precisions = [ranking.average_precision() for ranking in ranked]
+        return found | {"average_precision": mean(precisions, min(r.sizes[0] for r in ranked))}
+
+    def leading_metrics(self) -> list[str]:
+        """As Tally.leading_metrics. Accuracy leads only among classes of like size."""
+        held = [n for n in self.class_rows if n]
+        even = self.complete and 2 * min(held, default=0) * len(self.class_rows) >= self.rows
+        order = ["accuracy", "balanced_accuracy", "auc", "brier"]
+        if self.positive is not None:
+            order = ["auc", "average_precision", "brier", "calibration_slope"]
+            order += ["calibration_intercept", *["accuracy"] * even]
+        elif not even:
+            order = ["balanced_accuracy", "auc", "average_precision", "brier"]
+        return [name for name in order if name in self._found]
 
     @classmethod
     def best(cls, tallies: Mapping[str, Self]) -> str:
@@ -188,109 +227,17 @@ class ClassTally(Tally, frozen=True, kw_only=True):
 
     def recalls(self) -> dict[int, Estimate]:
         """The recall of each class that has reported rows, by class index."""
-        pairs = enumerate(zip(self.class_correct, self.class_rows, strict=True))
-        return {label: proportion(right, rows) for label, (right, rows) in pairs if rows}
-
-    def headline(self) -> Estimate | None:
-        if not self.rows:
-            return None
-        exact, noise = proportion(self.correct, self.rows), _Z * math.sqrt(self.noise_variance)
-        if not noise:
-            return exact
-        margin = math.hypot((exact.high - exact.low) / 2, noise / self.rows)
-        return Estimate(exact.value, max(exact.value - margin, 0), min(exact.value + margin, 1))
-
-    def paired_gain(self) -> Estimate | None:
-        if self.gain is None or self.rows < 2:
-            return None
-        total, squares = self.gain
-        # Agresti and Min's half row in each cell keeps the interval open when the models agree.
-        rows = self.rows + 2
-        margin = _Z * math.sqrt(max(squares - total**2 / rows, 0) + 1 + 2 * self.noise_variance)
-        value = total / self.rows
-        low, high = (total - margin) / rows, (total + margin) / rows
-        return Estimate(value, max(min(low, value), -1), min(max(high, value), 1))
+        pairs = enumerate(zip(self.class_correct, self.class_rows, strict=False))
+        return {at: proportion(right / n, n / self.design_effect) for at, (right, n) in pairs if n}
 
 
-def proportion(hits: int, rows: int) -> Estimate:
-    """The share of `hits` among `rows`, with Wilson's interval."""
-    centre = (hits + _Z**2 / 2) / (rows + _Z**2)
-    margin = _Z * math.sqrt(hits * (rows - hits) / rows + _Z**2 / 4) / (rows + _Z**2)
-    return Estimate(hits / rows, max(centre - margin, 0), min(centre + margin, 1))
+def ranked_classes(width: int) -> range:
+    """Those of so many classes, the `width`, that have a ranking of their own."""
+    return range(width == 2, width)
 
 
-def score_bin(scores: Array) -> Array:
-    """The bin of a Ranking that each of `scores` falls in."""
-    return np.asarray(_SCORE_EDGES.searchsorted(scores))
-
-
-def _withhold(counts: Array, floor: int) -> Array:
-    """Zero the small counts, and one more if subtraction from the total would give them away."""
-    shown = np.where(counts >= floor, counts, 0)
-    if 0 < counts.sum() - shown.sum() < floor:
-        shown[np.where(shown > 0, shown, np.inf).argmin()] = 0
-    return shown
-
-
-def _merge(bins: Array, floor: int, rows: Array, *sums: Array) -> Array:
-    """Sum items by bin, and join neighbouring bins until each group holds `floor` rows.
-
-    `bins`, `rows` and each of `sums` have one number for each item. The result has a line of
-    (rows, *sums) for each group. Rows left over at the end join the last group, and if all rows
-    together are under the floor there is no group.
-    """
-    table = np.column_stack([np.bincount(bins, weights) for weights in (rows, *sums)])
-    table = table[table[:, 0] > 0]
-    starts, start, held = [], 0, 0
-    for end, count in enumerate(table[:, 0].tolist(), 1):
-        held += count
-        if held >= floor:
-            starts.append(start)
-            start, held = end, 0
-    return np.add.reduceat(table, starts) if starts else table[:0]
-
-
-def _calibrate(
-    rows: Array, claimed: Array, came_true: Array, floor: int
-) -> list[tuple[int, float, int]]:
-    """ClassTally.calibration, from items that are single rows or groups of them.
-
-    An item has `rows` rows, whose probabilities sum to `claimed`, and of which `came_true` did.
-    """
-    # The 1e-9 keeps a probability on a bin's lower edge from being rounded into the bin below.
-    bins = np.clip(claimed / rows * CALIBRATION_BINS + 1e-9, 0, CALIBRATION_BINS - 1).astype(int)
-    groups = _merge(bins, floor, rows, claimed, came_true)
-    return [(int(n), float(total), int(hits)) for n, total, hits in groups]
-
-
-def _rank(scores: Array, member: Array, floor: int) -> Ranking:
-    """How one class's probabilities, `scores`, rank its rows (the mask `member`) above the rest.
-
-    Score bins of under `floor` rows are merged, and reported at the bin of their mean score.
-    """
-
-    def histogram(values: Array) -> Histogram:
-        groups = _merge(_SCORE_EDGES.searchsorted(values), floor, np.ones(len(values)), values)
-        return [(int(_SCORE_EDGES.searchsorted(total / n)), int(n)) for n, total in groups.tolist()]
-
-    inside, outside = scores[member], np.sort(scores[~member])
-    # Counts each lower score outside twice and each equal one once, so a tie is half a pair.
-    twice = outside.searchsorted(inside, "left") + outside.searchsorted(inside, "right")
-    return Ranking(histogram(inside), histogram(outside), float(twice.sum() / 2))
-
-
-def _join(parts: Sequence[Ranking]) -> Ranking:
-    """One ranking of all the parts' rows.
-
-    Pairs of rows from one part stay exact. Pairs across parts are ordered by their bins, and count
-    half within one bin.
-    """
-    inside, outside = np.zeros((2, len(parts), SCORE_BINS))
-    for i, part in enumerate(parts):
-        for dense, bins in ((inside[i], part.inside), (outside[i], part.outside)):
-            for score_bin, count in bins:
-                dense[score_bin] += count
-    elsewhere = outside.sum(axis=0) - outside
-    across = float((inside * (elsewhere.cumsum(axis=1) - elsewhere / 2)).sum())
-    joined = [[(b, int(n)) for b, n in enumerate(h.sum(axis=0)) if n] for h in (inside, outside)]
-    return Ranking(joined[0], joined[1], across + sum(part.ordered_pairs for part in parts))
+def brier_scores(outputs: Array, truth: Array) -> Array:
+    """The Brier score of each row of `outputs`, whose class index is in `truth`."""
+    on_truth = outputs[np.arange(len(truth)), truth.astype(np.intp)]
+    squares = np.maximum(np.einsum("rc,rc->r", outputs, outputs) - 2 * on_truth + 1, 0)
+    return np.asarray(squares / (2 if outputs.shape[1] == 2 else 1))

@@ -8,7 +8,7 @@ from drf_flower.compiled import Array, kernel
 from drf_flower.table.columns import Label, as_text
 from drf_flower.table.labels import factorize, positions
 from drf_flower.tasks.class_tally import ClassTally
-from drf_flower.tasks.task import NodeTargets, Reached, Task, TreeScores
+from drf_flower.tasks.task import ONLY_SURVIVAL, NodeTargets, Reached, Task, TreeScores
 
 
 @kernel
@@ -48,6 +48,8 @@ class Classification(Task, frozen=True):
                 "one names any. Declare them with classes= (--class), or for a continuous target "
                 'use task="regression" (--task regression).'
             )
+        if self.times or self.horizon is not None:
+            raise ValueError(ONLY_SURVIVAL)
 
     def encode(self, y: Any) -> Array:
         labels, codes = factorize(y)
@@ -77,6 +79,19 @@ class Classification(Task, frozen=True):
     def outputs_from(self, other: Task, outputs: Array) -> Array:
         known = positions(other.classes, self.classes)
         return np.where(known >= 0, outputs[:, known], 0)
+
+    @property
+    def positive_index(self) -> int | None:
+        """That of the `positive` class. Of two classes it is by default the second."""
+        if self.positive is not None:
+            return self.classes.index(self.positive)
+        return 1 if self.width == 2 else None
+
+    def empty_tally(self) -> ClassTally:
+        return ClassTally(class_rows=[0] * self.width, positive=self.positive_index)
+
+    def outcomes(self, targets: Array) -> tuple[list[str], Array]:
+        return list(map(as_text, self.classes)), targets
 
     def score_trees(
         self, n_trees: int, reached: Reached, leaf_predictions: Array, targets: Array

@@ -12,8 +12,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
-from drf_flower.tasks.class_tally import ClassTally, Ranking, score_bin
-from drf_flower.tasks.regression import ErrorTally
+from drf_flower.tasks.class_tally import ClassTally, brier_scores, ranked_classes
+from drf_flower.tasks.error_tally import ErrorTally
+from drf_flower.tasks.ranking import Groups, Ranking, chance_of
 from drf_flower.tasks.tally import Tally
 
 _UNIT = 1024  # the steps into which a person's part of a sum is divided, since noise is whole
@@ -49,6 +50,7 @@ class Public(NamedTuple):
     people: int  # about how many are scored
     classes: Array  # those that the site holds, by index
     leaf_values: Array  # the model's
+    empty: Tally  # its task's
 
 
 def _adding_up(noisy: Array, total: int) -> Array:
@@ -61,50 +63,37 @@ def _adding_up(noisy: Array, total: int) -> Array:
 def _score_histograms(outputs: Array, truth: Array, edges: Array, noise: Noise) -> Array:
     """Noised counts as classes × (outside, inside) × bins. Of two classes, only the second."""
     width = outputs.shape[1]
-    ranked = range(width) if width > 2 else [1]
+    ranked = ranked_classes(width)
     n_bins = len(edges) + 1
     cells = ((truth == c) * n_bins + edges.searchsorted(outputs[:, c]) for c in ranked)
     counts = np.array([np.bincount(at, minlength=2 * n_bins) for at in cells])
     # A person is outside all classes but one. Weighting the inside balances the two.
     weights = np.array([[1], [round(math.sqrt(width - 1))]])
     sensitivity = math.sqrt(weights[1, 0] ** 2 + len(ranked) - 1)
-    noised = noise.on_counts(counts.reshape(-1, 2, n_bins) * weights, 0.4, sensitivity)
+    noised = noise.on_counts(counts.reshape(-1, 2, n_bins) * weights, 0.3, sensitivity)
     return np.asarray(noised / weights)
-
-
-def _ranking(outside: Array, inside: Array, scores: Array) -> Ranking:
-    histograms = (
-        [(int(at), int(n)) for at, n in zip(score_bin(scores), counts, strict=True) if n]
-        for counts in (inside, outside)
-    )
-    ordered_pairs = float(inside @ (outside.cumsum() - outside / 2))
-    return Ranking(next(histograms), next(histograms), ordered_pairs)
 
 
 def _rankings(
     outputs: Array, truth: Array, class_rows: Array, public: Public, noise: Noise
-) -> tuple[list[Ranking], list[tuple[int, float, int]]]:
-    """ClassTally's `rankings` and `calibration`."""
+) -> list[Ranking]:
     rows, width = public.people, len(class_rows)
     fewest = max(_FEWEST_RANKED_PEOPLE, _FEWEST_RANKED_PER_CLASS * len(public.classes))
     if rows < fewest or not 2 <= width <= _MOST_RANKED_CLASSES:
-        return [], []
+        return []
     log_odds = np.linspace(-3, 3, 7) if rows < _FINE_BINS_FROM else np.linspace(-5, 5, 17)
     half_bin = (log_odds[1] - log_odds[0]) / 2
-    middles = np.append(log_odds - half_bin, log_odds[-1] + half_bin)
-    edges, scores = (1 / (1 + np.exp(-at)) for at in (log_odds, middles))
-    noised = _score_histograms(outputs, truth, edges, noise)
-    sides = [
-        (_adding_up(outside, rows - n), _adding_up(inside, n))
+    middles = chance_of(np.append(log_odds - half_bin, log_odds[-1] + half_bin)).tolist()
+    noised = _score_histograms(outputs, truth, chance_of(log_odds), noise)
+
+    def groups(noisy: Array, total: int) -> Groups:
+        counts = _adding_up(noisy, total).tolist()
+        return [(middle, 0.0, n) for middle, n in zip(middles, counts, strict=True) if n]
+
+    return [
+        Ranking(groups(inside, n), groups(outside, rows - n))
         for (outside, inside), n in zip(noised, class_rows[-len(noised) :], strict=True)
     ]
-    rankings = [_ranking(outside, inside, scores) for outside, inside in sides]
-    if width > 2:
-        return rankings, []
-    ((outside, inside),) = sides
-    groups = zip((outside + inside).tolist(), scores.tolist(), inside.tolist(), strict=True)
-    calibration = [(n, n * score, hits) for n, score, hits in groups if n]
-    return [_ranking(inside[::-1], outside[::-1], scores), *rankings], calibration
 
 
 def _of_classes(
@@ -117,42 +106,38 @@ def _of_classes(
     correct = won + both
     by_class = np.bincount(2 * truth + right, minlength=2 * width).reshape(width, 2)[held]
     misses, hits = np.zeros((2, width), int)
-    noised_misses, noised_hits = noise.on_counts(by_class, 0.2).T
+    noised_misses, noised_hits = noise.on_counts(by_class, 0.15).T
     misses[held] = _adding_up(noised_misses, rows - correct)
     hits[held] = _adding_up(noised_hits, correct)
-    losses = (outputs**2).sum(axis=1) - 2 * outputs[np.arange(len(truth)), truth] + 1
-    rankings, calibration = _rankings(outputs, truth, hits + misses, public, noise)
     confusion = [(at, at, n) for at, n in enumerate(hits.tolist())]
     predicted = nothing = [0] * width
     if width == 2:
         confusion += [(at, 1 - at, n) for at, n in enumerate(misses.tolist())]
         predicted = (hits + misses[::-1]).tolist()
-
-    def bare(n_correct: int) -> ClassTally:
-        return ClassTally(
-            rows=rows,
-            noise_variance=noise.deviation(0.3) ** 2,
-            correct=n_correct,
-            class_rows=nothing,
-            class_correct=nothing,
-            class_predicted=nothing,
-            rankings=[],
-            confusion=[],
-            calibration=[],
-        )
-
+    worst, losses = 1 + (width != 2), brier_scores(outputs, truth)
+    loss = rows * worst / 2 + noise.on_sum(losses - worst / 2, worst / 2, 0.1)
+    gain = noise.on_sum(brier_scores(rival, truth) - losses, worst, 0.15)
+    # Rows differ most where only one forest is right. This errs on the side of a wide interval.
+    gain_variance = worst**2 * ((won + lost) / 2 + rows / 50 + noise.deviation(0.15) ** 2)
+    bare = replace(
+        public.empty,
+        rows=rows,
+        noise_variance=noise.deviation(0.3) ** 2,
+        class_correct=nothing,
+        class_predicted=nothing,
+    )
     federated = replace(
-        bare(correct),
-        loss=min(max(rows + noise.on_sum(losses - 1, 1, 0.1), 0.0), 2.0 * rows),
-        gain=(float(won - lost), float(won + lost)),
+        bare,
+        correct=correct,
+        loss=min(max(loss, 0.0), float(worst * rows)),
+        gain=(gain, gain * gain / rows + gain_variance),
         class_rows=(hits + misses).tolist(),
         class_correct=hits.tolist(),
         class_predicted=predicted,
-        rankings=rankings,
+        rankings=_rankings(outputs, truth, hits + misses, public, noise),
         confusion=sorted(cell for cell in confusion if cell[2]),
-        calibration=calibration,
     )
-    return federated, bare(lost + both)
+    return federated, replace(bare, correct=lost + both)
 
 
 def _error_bound(errors: Array, spread: float, noise: Noise) -> float:

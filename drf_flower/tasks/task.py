@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
+import numpy as np
 
 from drf_flower.compiled import Array
 from drf_flower.table.columns import Label
@@ -15,6 +16,11 @@ Combiner = Literal["soft", "sv", "wv", "mean", "softmax", "curve"]
 Statistic = Literal["counts", "sums"]
 # Blocks of rows, each with the node at which every tree puts them (trees × rows).
 Reached = Iterable[tuple[slice, Array]]
+# Times that rows were followed for, each with its number of people.
+FollowUp = tuple[tuple[float, int], ...]
+
+ALL = slice(None)
+ONLY_SURVIVAL = "times and a horizon are for survival, with --time and --event"
 
 
 class NodeTargets(NamedTuple):
@@ -40,16 +46,23 @@ class Task(msgspec.Struct, frozen=True):
 
     Args:
         classes: The labels that the forest can predict. A task without labels has none.
+        positive: The one that figures such as sensitivity are about, if it is named.
+        times: For a task about time, the grid that its curves are known on.
+        horizon: The time that its report is about, if it is named.
     """
 
     name: ClassVar[str]
     statistic: ClassVar[Statistic]
     criteria: ClassVar[tuple[str, ...]]  # for splits; the first is the default
     max_features: ClassVar[Literal["sqrt"] | float]  # the default
+    min_samples_leaf: ClassVar[int] = 1  # the default
     combiners: ClassVar[tuple[Combiner, ...]]  # the first is the plain mean of leaves
     tally_type: ClassVar[type[Tally]]
 
     classes: tuple[Label, ...] = ()
+    positive: Label | None = None
+    times: tuple[float, ...] = ()
+    horizon: float | None = None
 
     # Targets
 
@@ -65,6 +78,16 @@ class Task(msgspec.Struct, frozen=True):
     def count_labels(cls, y: Any) -> dict[Label, int]:
         """The rows of each label in `y`, in order. A task without labels counts none."""
         return {}
+
+    @classmethod
+    def follow_up(cls, y: Any, floor: int = 1, rows: Array | slice = ALL) -> FollowUp:
+        """What a site with this `floor` says of the times in these `rows` of `y`, if it has any."""
+        return ()
+
+    @classmethod
+    def shared_times(cls, follow_ups: Iterable[FollowUp], guarded: bool) -> tuple[float, ...]:
+        """The grid for sites with these `follow_ups`, which is coarser if any is `guarded`."""
+        return ()
 
     def check(self) -> None:
         """Raise ValueError unless a forest can be trained for this task as it stands."""
@@ -105,6 +128,28 @@ class Task(msgspec.Struct, frozen=True):
         """The score of each cell, if the rows in the cells weigh `sizes`."""
         raise NotImplementedError
 
+    def check_targets(self, targets: Array) -> None:
+        """Raise ValueError if no forest can learn from `targets`, which are all that there are."""
+        if self.n_cells:
+            self.check_cells(np.bincount(self.cells(targets), minlength=self.n_cells), 1)
+
+    def check_cells(self, sizes: Array, floor: int) -> None:
+        """Raise ValueError unless trees under `floor` can learn from cells of these `sizes`."""
+        raise NotImplementedError
+
+    def merged_cells(self, sizes: Array, floor: int) -> Array:
+        """The cell that takes each cell's people, given their `sizes`, so that it holds `floor`."""
+        raise NotImplementedError
+
+    def blurred(self, targets: Array, counted: Array, floor: int) -> Array:
+        """`targets` as a guarded site's own trees may see them. `counted` masks one row a person.
+
+        An extreme target would mark its leaves as a rare class does, so the `floor` most extreme
+        ones at each end become the same.
+        """
+        ordered = np.sort(targets[counted])
+        return np.asarray(targets.clip(ordered[floor - 1], ordered[-floor]))
+
     # Leaves
 
     @property
@@ -129,7 +174,7 @@ class Task(msgspec.Struct, frozen=True):
         """The `outputs` of a forest that was trained for `other`, as if trained for this."""
         return outputs
 
-    # TreeScores
+    # Scores
 
     def score_trees(
         self, n_trees: int, reached: Reached, leaf_predictions: Array, targets: Array
@@ -144,12 +189,33 @@ class Task(msgspec.Struct, frozen=True):
         """
         raise NotImplementedError
 
+    def empty_tally(self) -> Tally:
+        """The tally of no rows."""
+        raise NotImplementedError
+
     def tally(
-        self, outputs: Array, targets: Array, floor: int = 1, rival: Array | None = None
+        self,
+        outputs: Array,
+        targets: Array,
+        floor: int = 1,
+        rival: Array | None = None,
+        people: Array | None = None,
     ) -> Tally:
         """Count how a forest's `outputs` did against `targets`.
 
-        Groups of under `floor` rows are withheld or merged. With the outputs of a `rival` forest
-        on the same rows, the tally also holds the gain over it.
+        Args:
+            outputs: The forest's.
+            targets: The truth.
+            floor: Above 1, each row must be a person, and figures are blurred as rounding.py says.
+            rival: Another forest's outputs on the same rows. The tally then has the gain over it.
+            people: Each row's person, numbered from 0, if some have several rows.
         """
-        return self.tally_type.of(outputs, targets, floor, rival)
+        return self.empty_tally().counted(outputs, targets, floor, rival, people)
+
+    def outcomes(self, targets: Array) -> tuple[list[str], Array]:
+        """For a cohort table: the kinds of outcome, if any, and the kind of each of `targets`."""
+        return [], targets
+
+    def amounts(self, targets: Array) -> Array | None:
+        """For a cohort table: the number in each of `targets`, if there is one."""
+        return None

@@ -38,5 +38,6 @@ METHOD = Method(
     is_in_study=coordinator.is_in_study,
     needs_only_true_keys=True,
     built_by_sites=True,
+    out_of_bag=site.sampled,
     takes_weights=True,
 )

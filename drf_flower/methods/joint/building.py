@@ -15,13 +15,13 @@ from drf_flower.forest.splitter import ENTROPY, SQUARED_ERROR
 from drf_flower.forest.trees import Trees, on_edges
 from drf_flower.methods.joint.census import Coding
 from drf_flower.methods.joint.outline import Cells, Outline, load_cells
-from drf_flower.methods.joint.targets import leaf_bounds
+from drf_flower.methods.joint.targets import CellCoding, leaf_bounds
 from drf_flower.schema import Schema
 
 
 def leaf_cells(outline: Outline, coding: Coding) -> Cells:
     """Where the sums of the leaves of `outline` lie, under `coding`. Each has only slot 0."""
-    bounds = leaf_bounds(coding.targets, outline.plan.weighted)
+    bounds = leaf_bounds(coding.leaf_targets, outline.plan.weighted)
     return outline.cells_of(outline.leaves, np.ones(len(outline.leaves), np.int64), bounds)
 
 
@@ -151,12 +151,19 @@ def build_trees(
         cuts: The winning candidate of each split, >> CUT_SHIFT.
         coding: The sites'.
         schema: The agreed one.
-        total: The sealed sums of the leaves, and last the sampled rows of each class.
+        total: The sealed sums of the leaves, the sampled rows of each class, and last any cells.
     """
+    task_cells = coding.task_cells
+    if task_cells:
+        *total, by_cell = total
     totals, n_trees = _verified_totals(outline, coding, total), outline.n_trees
     plane = int(outline.plan.weighted)
     weights, amounts = totals[plane].copy(), np.empty(0)
-    if coding.targets:
+    if task_cells:
+        counted = SparseRows.of(by_cell.reshape(len(outline.leaves), -1))
+        amounts = np.zeros(len(weights))
+        amounts[outline.leaves] = _score_sums(counted, task_cells)
+    elif coding.targets:
         amounts = coding.targets.amounts(totals[plane + 1 :], weights)
     for sums in (weights, amounts) if coding.targets else (weights,):
         _add_up(n_trees, outline.parents, outline.class_start, outline.classes, sums)
@@ -174,15 +181,35 @@ def build_trees(
     # A tree that drew fewer people than a leaf needs says only what the census does.
     roots = slice(outline.class_start[n_trees])
     drawn = totals[0, roots].reshape(n_trees, -1).sum(axis=1)
-    for tree in np.flatnonzero((split_of[:n_trees] < 0) & (drawn < outline.limits.min_leaf)):
+    empty = np.flatnonzero((split_of[:n_trees] < 0) & (drawn < outline.limits.min_leaf))
+    for tree in empty:
         weights[roots].reshape(n_trees, -1)[tree], amounts[tree : tree + 1] = coding.class_sizes, 0
     places = np.flatnonzero(codes == 0)
-    if coding.targets:
+    if task_cells:
+        rows = np.where(
+            np.isin(order[places], empty), -1, outline.leaves.searchsorted(order[places])
+        )
+        with_census = SparseRows.join([SparseRows.of(task_cells.sizes[None]), counted])
+        leaves = _cell_leaves(with_census.take(rows + 1), task_cells)
+    elif coding.targets:
         means = coding.targets.centre + amounts[order[places]] / weights[order[places]]
         leaves = SparseRows.of(means[:, None])
     else:
         codes[places], leaves = _class_leaves(outline, order[places], weights)
     return on_edges(coding.bins, tree_sizes, codes, leaves, SparseRows.of(gains))
+
+
+def _score_sums(counted: SparseRows, coding: CellCoding) -> Array:
+    amounts = counted.values * coding.scores[counted.columns]
+    return np.bincount(counted.row_of_entry, amounts, len(counted.sizes))
+
+
+def _cell_leaves(counted: SparseRows, coding: CellCoding) -> SparseRows:
+    """Each leaf's mean score and then its shares, from the weight `counted` in its cells."""
+    shares = counted.shares()
+    firsts, means = starts_of(shares.sizes)[:-1], _score_sums(shares, coding).astype(np.float32)
+    columns = np.insert(1 + coding.cells[shares.columns], firsts, 0)
+    return SparseRows(shares.sizes + 1, columns, np.insert(shares.values, firsts, means))
 
 
 def _class_leaves(outline: Outline, leaves: Array, weights: Array) -> tuple[Array, SparseRows]:

@@ -15,6 +15,7 @@ import numpy as np
 from drf_flower.checks import require
 from drf_flower.compiled import Array
 from drf_flower.federation.fixed_point import count_type
+from drf_flower.federation.policy import LEAST_MASKED_SITES
 from drf_flower.forest.binning import EDGES_PER_LANE, Bins, empty_bins
 from drf_flower.forest.growth import feature_order
 from drf_flower.forest.rare import rare_classes
@@ -26,9 +27,10 @@ from drf_flower.methods.joint.draws import KEY_BYTES, derive_key
 from drf_flower.methods.joint.messages import Plan
 from drf_flower.methods.joint.sampling import People
 from drf_flower.methods.joint.survey import ValueCells
-from drf_flower.methods.joint.targets import MOST_WEIGHT, TargetCoding
+from drf_flower.methods.joint.targets import MOST_WEIGHT, CellCoding, TargetCoding
 from drf_flower.packet import Floats, Ints
 from drf_flower.schema import Schema
+from drf_flower.tasks.rounding import in_steps
 
 _NO_SHARE = bytes(KEY_BYTES)
 _RARE_CHANNELS = 4  # more rare classes than this share channels, to keep the survey small
@@ -37,8 +39,8 @@ _RARE_CHANNELS = 4  # more rare classes than this share channels, to keep the su
 def first_cells(plan: Plan, schema: Schema) -> ValueCells:
     """The start of the survey of `plan`. The target and the weight follow `schema`'s columns."""
     surveyed = [column.kind != "category" for column in schema.columns]
-    surveyed += [schema.task.statistic == "sums", plan.weighted]
-    n_bins = plan.tree.max_bins or max(EDGES_PER_LANE, 2 * schema.width)
+    surveyed += [schema.task.statistic == "sums" and not schema.task.n_cells, plan.weighted]
+    n_bins = plan.tree.max_bins or max(EDGES_PER_LANE, 2 * len(schema.classes))
     columns = np.flatnonzero(surveyed).astype(np.int32)
     return ValueCells.unknown(columns, plan.total_rows, plan.leaf_floor, n_bins)
 
@@ -86,13 +88,24 @@ def count_census(rows: JointRows, people: People, plan: Plan, cells: ValueCells)
     # A guarded site describes its size rounded up, by no more than this.
     n_rows, slack = len(rows.targets), (len(rows.targets) // 10 + 10) * rows.policy.screens
     sizes = [n_rows, n_rows + slack, np.count_nonzero(people.training), people.count]
-    tallies = np.concatenate([people.by_class(rows), missing, categories])
+    by_site = [in_steps(people.count, plan.leaf_floor) * (at == rows.name) for at in plan.left_out]
+    by_cell, task = np.zeros(0, int), schema.task
+    if task.n_cells:
+        by_cell = np.bincount(task.cells(rows.targets[people.surveyed]), minlength=task.n_cells)
+    tallies = np.concatenate([people.by_class(rows), missing, by_cell, categories])
     return [
         np.frombuffer(share, np.uint8).copy(),
-        np.array(sizes, np.uint64),
+        np.array(sizes + by_site, np.uint64),
         tallies.astype(count_type(plan.total_rows)),
         *survey,
     ]
+
+
+def _may_sum(people: Array, plan: Plan) -> bool:
+    """Whether sites with so many `people` each could run `plan` by themselves."""
+    if plan.few_or_uneven:
+        return bool(np.count_nonzero(people) >= 2)
+    return bool(np.count_nonzero(people) >= LEAST_MASKED_SITES and 2 * people.max() <= people.sum())
 
 
 class Census(msgspec.Struct, frozen=True, eq=False):
@@ -105,6 +118,8 @@ class Census(msgspec.Struct, frozen=True, eq=False):
         has_missing: By column: whether some values are missing and some are not.
         category_sizes: The people of each category of each column.
         cells: The survey.
+        cell_sizes: The people in each of the task's cells, if it has any.
+        can_leave: For each site in the plan's `left_out`, whether the rest may grow by themselves.
     """
 
     key: bytes
@@ -113,6 +128,8 @@ class Census(msgspec.Struct, frozen=True, eq=False):
     has_missing: Ints
     category_sizes: Ints
     cells: ValueCells
+    cell_sizes: Ints
+    can_leave: tuple[bool, ...]
 
     @classmethod
     def of(
@@ -122,11 +139,13 @@ class Census(msgspec.Struct, frozen=True, eq=False):
 
         `seed` is the run's. A run that cannot go on is a ValueError.
         """
-        secret, (n_rows, most_rows, n_training, n_people), tallies, *survey = total
+        secret, (n_rows, most_rows, n_training, n_people, *by_site), tallies, *survey = total
         require(n_rows <= plan.total_rows <= most_rows, "the coordinator misstated the sites' size")
         require(n_people >= plan.leaf_floor, "the sites have too few people to grow a tree")
-        ends = np.cumsum([max(len(schema.classes), 1), len(schema.columns)])
-        class_sizes, missing, category_sizes = np.split(tallies.astype(np.int32), ends)
+        ends = np.cumsum([max(len(schema.classes), 1), len(schema.columns), schema.task.n_cells])
+        class_sizes, missing, cell_sizes, category_sizes = np.split(tallies.astype(np.int32), ends)
+        if schema.task.n_cells:
+            schema.task.check_cells(cell_sizes, plan.leaf_floor)
         class_sizes[class_sizes < plan.leaf_floor] = 0
         if plan.leaf_floor > 1 and np.count_nonzero(class_sizes) < min(len(schema.classes), 2):
             raise ValueError(
@@ -137,7 +156,10 @@ class Census(msgspec.Struct, frozen=True, eq=False):
         n_channels = 1 + min(len(rare_classes(class_sizes)), _RARE_CHANNELS)
         cells = msgspec.structs.replace(cells.refined(survey), n_channels=n_channels)
         key = derive_key(secret.tobytes(), "cuts", seed, plan.tree, plan.leaf_floor)
-        return cls(key, int(n_people), class_sizes, has_missing, category_sizes, cells)
+        people = np.array(by_site, np.int64)
+        can_leave = tuple(_may_sum(np.delete(people, at), plan) for at in range(len(people)))
+        counts = class_sizes, has_missing, category_sizes
+        return cls(key, int(n_people), *counts, cells, cell_sizes, can_leave)
 
     def count_survey(self, rows: JointRows, people: People) -> list[Array]:
         """The part of `rows`, with these `people`, in the survey's next sum."""
@@ -170,6 +192,8 @@ class Coding(msgspec.Struct, frozen=True, eq=False, dict=True):
         features: What can be cut.
         targets: Set for a numeric target.
         weight_step: Weights are summed as whole numbers of it.
+        task_cells: Set for a task with cells.
+        can_leave: As in the census.
     """
 
     key: bytes
@@ -178,6 +202,8 @@ class Coding(msgspec.Struct, frozen=True, eq=False, dict=True):
     features: Features
     targets: TargetCoding | None
     weight_step: float
+    task_cells: CellCoding | None
+    can_leave: tuple[bool, ...]
 
     @classmethod
     def of(cls, census: Census, plan: Plan, schema: Schema) -> Self:
@@ -197,14 +223,18 @@ class Coding(msgspec.Struct, frozen=True, eq=False, dict=True):
         varying = order[(n_edges + census.has_missing)[order] > 0]
         by_feature = varying, bins.lane_start, n_edges, census.has_missing, bins.lane_features
         features = Features(*(array.astype(np.int32) for array in by_feature))
-        targets = None
-        if schema.task.statistic == "sums":
+        targets = task_cells = None
+        if schema.task.n_cells:
+            task_cells = CellCoding.of(schema.task, census.cell_sizes, plan.leaf_floor)
+            targets = task_cells.of_scores(plan.leaf_floor, plan.weighted)
+        elif schema.task.statistic == "sums":
             lows, highs, counts = cells.of_column(n_columns)
             targets = TargetCoding.of(lows, highs, counts[:, 0], plan.leaf_floor, plan.weighted)
         heaviest = cells.of_column(n_columns + 1)[1].max(initial=1e-300)
         weight_step = math.ldexp(1 / MOST_WEIGHT, math.frexp(heaviest)[1])
         edges = bins.edges.ravel()
-        return cls(census.key, census.class_sizes, edges, features, targets, weight_step)
+        of_targets = targets, weight_step, task_cells
+        return cls(census.key, census.class_sizes, edges, features, *of_targets, census.can_leave)
 
     @cached_property
     def bins(self) -> Bins:
@@ -216,6 +246,11 @@ class Coding(msgspec.Struct, frozen=True, eq=False, dict=True):
     def lane_bins(self) -> Array:
         """Those of `bins`, worked out once."""
         return self.bins.lane_bins
+
+    @property
+    def leaf_targets(self) -> TargetCoding | None:
+        """`targets`, if leaves sum their digits. With cells, they count those instead."""
+        return None if self.task_cells else self.targets
 
     def whole_weights(self, rows: JointRows) -> Array:
         """The weights of `rows` in steps. None above zero is rounded down to it."""

@@ -83,7 +83,9 @@ class Common(msgspec.Struct, frozen=True, eq=False, dict=True):
     def started(self, request: CountRoots, schema: Schema) -> "Common":
         """With the roots of the trees in `request`, for this `schema`."""
         trees = range(request.first_tree, request.first_tree + request.n_trees)
-        require(self.next_tree <= trees.start and trees.stop <= self.plan.n_trees, OUT_OF_ORDER)
+        require(
+            self.next_tree <= trees.start and trees.stop <= len(self.plan.all_trees), OUT_OF_ORDER
+        )
         require(
             len(trees) <= trees_at_once(self.plan, schema), "too many trees are started at once"
         )

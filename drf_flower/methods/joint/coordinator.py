@@ -7,11 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.checks import require
-from drf_flower.federation.fixed_point import MOST_ROUND_BYTES
+from drf_flower.federation.fixed_point import MOST_ROUND_BYTES, count_type
 from drf_flower.federation.policy import LEAST_MASKED_SITES
 from drf_flower.federation.protocol import Message
 from drf_flower.federation.run import Conversation, Run
 from drf_flower.forest.model import Federation, Forest
+from drf_flower.forest.residuals import ResidualGrid
 from drf_flower.methods.joint import survey
 from drf_flower.methods.joint.carrier import SummingRun
 from drf_flower.methods.joint.messages import (
@@ -35,7 +36,10 @@ from drf_flower.methods.joint.outline import (
 )
 from drf_flower.methods.joint.sampling import GUARDED_SHARE, sample_share
 from drf_flower.methods.joint.splitter import decide, root_totals
-from drf_flower.study import Study
+from drf_flower.study import OUT_OF_BAG, Study
+
+# Times to an event are noisy, and trees that share fewer rows average more of that away.
+_SURVIVAL_DRAWS = 0.8  # for each row, which samples 55% of them
 
 
 def rounds(study: Study) -> int:
@@ -53,7 +57,21 @@ def start_of(study: Study, site_rows: Mapping[str, int], leaf_floor: int, weight
         leaf_floor: The highest of the sites' floors.
         weighted: Whether any site has sample weights.
     """
-    plan = Plan(study.n_trees, study.tree, leaf_floor, sum(site_rows.values()), weighted)
+    tree = study.tree
+    if study.combiner == "curve" and tree.bootstrap and tree.max_samples is None:
+        tree = replace(tree, max_samples=_SURVIVAL_DRAWS)
+    plan = Plan(study.n_trees, tree, leaf_floor, sum(site_rows.values()), weighted)
+    # A study whose validation is "none" lets no score leave.
+    if (
+        study.combiner == "mean"
+        and study.tree.bootstrap
+        and (study.evaluate or not study.consortium)
+    ):
+        plan = replace(plan, residuals=True)
+    fewest_left = 2 if study.few_or_uneven_sites else LEAST_MASKED_SITES
+    if study.evaluate == OUT_OF_BAG and study.leave_site_out and len(site_rows) > fewest_left:
+        sites = tuple(sorted(site_rows))
+        plan = replace(plan, left_out=sites, few_or_uneven=study.few_or_uneven_sites)
     if leaf_floor > 1 or study.consortium:
         return Start(plan)
     return Start(
@@ -66,7 +84,10 @@ def is_in_study(study: Study, step: int, request: Message) -> bool:
     if step or not isinstance(request, Start):
         return step > 0 and not isinstance(request, Start)
     # The sites check the number of rows themselves, in the census.
-    return request.same_as(start_of(study, {"": request.plan.total_rows}, study.leaf_floor, False))
+    assert study.consortium
+    first, *others = study.consortium.sites
+    site_rows = {first: request.plan.total_rows} | dict.fromkeys(others, 0)
+    return request.same_as(start_of(study, site_rows, study.leaf_floor, False))
 
 
 def prepare(run: SummingRun, start: Start) -> Conversation[None]:
@@ -133,8 +154,8 @@ def _note_idle_classes(run: Run, forest: Forest) -> None:
 def _collect(run: Run, plan: Plan) -> Conversation[Forest]:
     """The forest from the first site, if every site vouches for it."""
     sender, replies = next(iter(run.nodes)), dict[str, Built]()
-    if failed := (yield from run.exchange(Build(sender), Built, replies.__setitem__)):
-        run.fail(failed, "The sites did not release the model.")
+    layout = [(count_type(plan.total_rows), ResidualGrid.size)] * plan.residuals
+    counts = yield from run.total(Build(sender), layout, Built, replies.__setitem__)
     trees = replies[sender].trees
     same = trees is not None and {sent.digest for sent in replies.values()} == {digest_of(trees)}
     require(same, "The sites built different models.")
@@ -143,7 +164,10 @@ def _collect(run: Run, plan: Plan) -> Conversation[Forest]:
     unnamed = replace(trees, sites=("",) * len(trees.sites))
     forest = Forest.averaging(run.schema, unnamed, Federation("joint"), settings)
     forest.check()
-    return forest
+    if not plan.residuals:
+        return forest
+    grid = ResidualGrid(trees.leaves.values)
+    return replace(forest, residuals=grid.residuals(counts[0], plan.leaf_floor))
 
 
 def train(run: Run) -> Conversation[dict[str, Forest]]:
@@ -154,7 +178,7 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
     start = start_of(run.study, site_rows, run.leaf_floor, weighted)
     yield from prepare(run, start)
     _note_exposure(run, start.plan, site_rows)
-    yield from grow(run, start.plan, range(start.plan.n_trees))
+    yield from grow(run, start.plan, start.plan.all_trees)
     forest = yield from _collect(run, start.plan)
     if start.plan.leaf_floor > 1:
         _note_idle_classes(run, forest)

@@ -11,10 +11,13 @@ import msgspec
 import numpy as np
 
 from drf_flower.compiled import Array, inlined, kernel, signed, unsigned
+from drf_flower.federation.fixed_point import count_type
 from drf_flower.forest.grower import partition
+from drf_flower.forest.sparse import stretches
 from drf_flower.forest.splitter import LANE_SIZE
 from drf_flower.methods.joint.candidates import CUT_SHIFT, LANE_SHIFT
 from drf_flower.methods.joint.outline import MOST_SLOTS, Cells, Outline
+from drf_flower.methods.joint.targets import MOST_WEIGHT
 from drf_flower.packet import Ints
 from drf_flower.threads import in_threads
 
@@ -263,3 +266,19 @@ class Frontier(msgspec.Struct, eq=False):
         """How many sampled rows each class has in all trees, from the rows' `channels`."""
         times_sampled = np.bincount(self.rows, minlength=len(channels))
         return np.bincount(channels, times_sampled, outline.class_start[1]).astype(np.uint64)
+
+    def cell_totals(
+        self, outline: Outline, places: Array, width: int, weights: Array | None
+    ) -> Array:
+        """The rows of each leaf of `outline` in each of `width` cells, flattened.
+
+        `places` has each row's cell, and `weights` its whole weight if rows have any.
+        """
+        starts, stops = self.spans.reshape(-1, 2)[outline.leaves].T
+        rows = self.rows[stretches(starts, stops - starts)]
+        most = int(outline.sizes[outline.leaves].max()) * (1 if weights is None else MOST_WEIGHT)
+        totals = np.zeros(len(starts) * width, count_type(most))
+        amounts = 1 if weights is None else weights[rows]
+        cells = np.repeat(np.arange(len(starts)) * width, stops - starts) + places[rows]
+        np.add.at(totals, cells, np.asarray(amounts, totals.dtype))
+        return totals

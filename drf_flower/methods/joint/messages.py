@@ -1,15 +1,16 @@
-"""The requests of `joint`, in the order in which they come, and its one reply that is no sum."""
+"""The requests of `joint`, in the order in which they come, and the reply to the last."""
 
 from typing import Annotated
 
 import msgspec
 
-from drf_flower.federation.protocol import Count, Message, Name, Sealed, Summed, TreeCount
+from drf_flower.federation.protocol import Count, Name, Sealed, Summed, Sums, TreeCount
 from drf_flower.federation.secure_sums import extended
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.packet import Ints, pack
 
+_MOST_WITHOUT = 100  # trees that leave one site out
 LEAF, DRAW_AGAIN = 0, -1  # the picks that are no candidate's index
 INSIDE, OUTSIDE = 1, 2  # a split's two children: the rows that its candidate counted, and the rest
 
@@ -23,6 +24,9 @@ class Plan(msgspec.Struct, frozen=True):
         leaf_floor: The highest of the sites' floors.
         total_rows: The rows of all sites as they described them, which they check.
         weighted: Whether any site has sample weights.
+        left_out: The sites, if further trees are to leave each of them out in turn.
+        few_or_uneven: Those trees grow even where the rest are two sites, or one has most people.
+        residuals: Whether the sites sum their residuals out of bag, for prediction intervals.
     """
 
     n_trees: TreeCount
@@ -30,6 +34,20 @@ class Plan(msgspec.Struct, frozen=True):
     leaf_floor: Annotated[int, msgspec.Meta(ge=1)]
     total_rows: Count
     weighted: bool = False
+    left_out: tuple[Name, ...] = ()
+    few_or_uneven: bool = False
+    residuals: bool = False
+
+    def trees_without(self, place: int) -> range:
+        """The trees, after the model's, that lack the site at this `place` in `left_out`."""
+        # Twice the model's in all, but no fewer each than score a row out of bag.
+        n_trees = min(-(-self.n_trees // min(max(len(self.left_out) // 2, 2), 5)), _MOST_WITHOUT)
+        return range(self.n_trees + place * n_trees, self.n_trees + (place + 1) * n_trees)
+
+    @property
+    def all_trees(self) -> range:
+        """The model's trees, and those that leave a site out."""
+        return range(self.trees_without(len(self.left_out)).start)
 
 
 class Start(Sealed, frozen=True):
@@ -81,14 +99,14 @@ class SealLeaves(Sealed, frozen=True):
     decisions: Decisions
 
 
-class Build(Message, frozen=True):
-    """Asks the site named `sender` for the trees, and every site for their hash."""
+class Build(Summed, frozen=True):
+    """Asks the site named `sender` for the trees, and all for their hash and any residuals."""
 
     sender: Name
 
 
-class Built(Message, frozen=True):
-    """The `digest` of the trees that the sites built, and from the sender the `trees` too."""
+class Built(Sums, frozen=True):
+    """The residuals' counts, the `digest` of the model's trees, and from the sender the `trees`."""
 
     digest: Annotated[bytes, msgspec.Meta(max_length=32)]
     trees: Trees | None = None

@@ -44,7 +44,8 @@ _CELL_TYPES = (np.uint8, np.uint16, np.uint32, np.uint64)
 
 def trees_at_once(plan: Plan, schema: Schema) -> int:
     """How many trees of `plan` may grow together, on a table with this `schema`."""
-    return max(1, _ROWS_AT_ONCE // max(plan.total_rows, len(schema.columns), schema.width))
+    rows = plan.total_rows * (1 + schema.task.n_cells // 32)  # a leaf sums each cell
+    return max(1, _ROWS_AT_ONCE // max(rows, len(schema.columns), schema.width))
 
 
 class Limits(NamedTuple):
@@ -58,6 +59,7 @@ class Limits(NamedTuple):
     n_features: int  # that a node's candidates are spread over
     cuts_per_root: float  # a feature's cuts, over the square root of a node's rows per class
     slots_per_row: int  # small nodes have few ways to be split, and there are very many of them
+    most_redraws: int  # of a node in which no candidate is allowed
 
     @classmethod
     def of(cls, plan: Plan, schema: Schema) -> "Limits":
@@ -77,7 +79,11 @@ class Limits(NamedTuple):
         # A small table can afford a closer search.
         bulk = max(plan.total_rows, 1) * max(n_features / 100, 1)
         cuts_per_root *= min(max(math.sqrt(12_000 / bulk), 1), 2.5)
-        if rules.min_leaf > 1:  # fewer cuts are allowed, so more must be tried
+        most_redraws = MOST_REDRAWS
+        if schema.task.n_cells:
+            # Their scores are mostly noise, which more features or another draw would only fit.
+            n_features, cuts_per_root, most_redraws = rules.max_features, 1.25 * cuts_per_root, 0
+        elif rules.min_leaf > 1:  # fewer cuts are allowed, so more must be tried
             n_features, slots_per_row = 2 * rules.max_features, 2 * slots_per_row
         n_features = min(n_features, n_columns)
         return cls(
@@ -89,6 +95,7 @@ class Limits(NamedTuple):
             n_features=n_features,
             cuts_per_root=cuts_per_root,
             slots_per_row=max(slots_per_row, n_features // 16),
+            most_redraws=most_redraws,
         )
 
 
@@ -334,7 +341,7 @@ class Outline(msgspec.Struct, frozen=True, eq=False, dict=True):
         in_range = (picks >= DRAW_AGAIN) & (picks < np.diff(asked.slot_start))
         require(in_range.all(), "a pick is out of range")
         redraws = self.queue.redraws[:n_asked][picks == DRAW_AGAIN]
-        require(within(redraws, 0, MOST_REDRAWS - 1), "a node is drawn again too often")
+        require(within(redraws, 0, self.limits.most_redraws - 1), "a node is drawn again too often")
         parents = asked.nodes[picks > LEAF]
         n_sides = (self.class_start[parents + 1] - self.class_start[parents]).sum(dtype=np.int64)
         fits = (len(decisions.sizes), len(decisions.sides)) == (2 * len(parents), n_sides)

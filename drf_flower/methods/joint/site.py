@@ -7,11 +7,16 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from drf_flower.checks import require
+from drf_flower.checks import refuse_past, require
 from drf_flower.compiled import Array
+from drf_flower.federation.fixed_point import count_type
 from drf_flower.federation.protocol import Message, Refused
+from drf_flower.federation.site_rows import Sampled, SiteRows
+from drf_flower.forest.given_samples import with_whole_people
 from drf_flower.forest.model import Forest
+from drf_flower.forest.residuals import ResidualGrid
 from drf_flower.forest.trees import Trees
+from drf_flower.limits import MAX_TREES
 from drf_flower.methods.joint.building import leaf_cells
 from drf_flower.methods.joint.candidates import WHOLE_NODE
 from drf_flower.methods.joint.carrier import JointRows
@@ -41,11 +46,13 @@ class Progress(msgspec.Struct, eq=False, dict=True):
         common: What all sites know.
         first_row: Where its rows start among all sites' rows, if it was told.
         frontier: Where its rows are in the growing trees.
+        without_site: Once they are built, the trees that left this site out.
     """
 
     common: Common
     first_row: int | None
     frontier: Frontier | None = None
+    without_site: Trees | None = None
 
 
 def _in_common(
@@ -76,7 +83,12 @@ def answer_start(rows: JointRows, request: Start) -> list[Array]:
         raise Refused("sample weights could name their rows, so only open sites take them")
     if rows.weights is not None and not plan.weighted:
         raise Refused("the request leaves out its sample weights")
+    if plan.left_out and plan.left_out.count(rows.name) != 1:
+        raise Refused("the sites to leave out must name it once")
+    if plan.few_or_uneven and not rows.may_dominate:
+        raise Refused("it does not accept sums among few or uneven sites")
     try:
+        refuse_past(MAX_TREES, len(plan.all_trees), "trees")
         plan.tree.check(type(rows.schema.task))
     except ValueError as error:
         raise Refused(str(error)) from None
@@ -110,9 +122,11 @@ def _table(rows: JointRows, progress: Progress, for_leaves: bool) -> Table:
     coding, outline = progress.common.coding, progress.common.outline
     assert coding and outline
     channels, targets = rows.schema.task.node_targets(rows.targets)
+    if task_cells := coding.task_cells:
+        targets = task_cells.scores[task_cells.places(rows.schema.task, rows.targets)]
     amounts = []
-    if coding.targets and for_leaves:
-        amounts = coding.targets.digits(targets)
+    if for_leaves:
+        amounts = coding.leaf_targets.digits(targets) if coding.leaf_targets else []
     elif coding.targets:
         trees = range(outline.first_tree, outline.first_tree + outline.n_trees)
         noise = _people(rows, progress).streams("noise")
@@ -142,6 +156,32 @@ def _count(rows: JointRows, progress: Progress) -> list[Array]:
     return progress.frontier.count(table, outline, outline.asked, slots, rows.n_jobs)
 
 
+def _samples(rows: JointRows, people: People, common: Common, trees: range) -> list[Array]:
+    """The rows of each of `trees`. There are none in those that leave the site out."""
+    plan, coding = common.plan, common.coding
+    assert coding
+    usable = coding.class_sizes[rows.schema.task.node_targets(rows.targets).channels] > 0
+    # If the rest may not grow by themselves, no site gives those trees a row.
+    barred = [
+        plan.trees_without(place)
+        for place, site in enumerate(plan.left_out)
+        if site == rows.name or not coding.can_leave[place]
+    ]
+    samples = zip(trees, people.samples(trees, usable), strict=True)
+    return [
+        sample[:0] if any(tree in each for each in barred) else sample for tree, sample in samples
+    ]
+
+
+def _sample_mask(rows: JointRows, progress: Progress) -> Array:
+    """Which `rows` each tree of the model grew on, as trees × rows."""
+    people, trees = _people(rows, progress), range(progress.common.plan.n_trees)
+    mask = np.zeros((len(trees), len(rows.targets)), bool)
+    for tree, sample in enumerate(_samples(rows, people, progress.common, trees)):
+        mask[tree, sample] = True
+    return mask
+
+
 def answer_roots(rows: JointRows, request: CountRoots) -> list[Array]:
     """Sample `rows` for the trees that `request` starts, and count them at the roots."""
 
@@ -150,9 +190,8 @@ def answer_roots(rows: JointRows, request: CountRoots) -> list[Array]:
         return _with_candidates(rows, common.started(request, rows.schema))
 
     progress, common = _in_common(rows, request, step)
-    assert common.coding
-    usable = common.coding.class_sizes[rows.schema.task.node_targets(rows.targets).channels] > 0
-    samples = _people(rows, progress).samples(range(request.first_tree, common.next_tree), usable)
+    trees = range(request.first_tree, common.next_tree)
+    samples = _samples(rows, _people(rows, progress), common, trees)
     progress.common, progress.frontier = common, Frontier.of_samples(samples)
     return _count(rows, progress)
 
@@ -187,10 +226,15 @@ def answer_leaves(rows: JointRows, request: SealLeaves) -> list[Array]:
     progress, (common, cells, slots) = _in_common(rows, request, step)
     _move_down(rows, progress, common)
     frontier, table = progress.frontier, _table(rows, progress, for_leaves=True)
-    assert frontier and common.outline
+    assert frontier and common.outline and common.coding
     rows.progress = Progress(common, progress.first_row)
     sums = frontier.count(table, common.outline, cells, slots, rows.n_jobs)
-    return [*sums, frontier.class_totals(table.channels, common.outline)]
+    sums.append(frontier.class_totals(table.channels, common.outline))
+    if task_cells := common.coding.task_cells:
+        places = task_cells.places(rows.schema.task, rows.targets)
+        weights = common.coding.whole_weights(rows) if common.plan.weighted else None
+        sums.append(frontier.cell_totals(common.outline, places, len(task_cells.cells), weights))
+    return sums
 
 
 def take_trees(rows: JointRows) -> Trees:
@@ -205,15 +249,38 @@ def _joined(parts: tuple[Trees, ...]) -> Trees:
     return parts[0] if len(parts) == 1 else Trees.join(parts)
 
 
-def answer_build(rows: JointRows, request: Build) -> Built:
-    """The hash of the whole forest, and the forest too if `request` names the site of `rows`."""
+def _count_residuals(rows: SiteRows, progress: Progress, model: Forest) -> Array:
+    in_bag = with_whole_people(_sample_mask(rows, progress), rows.people)
+    counted = _people(rows, progress).surveyed
+    scored, predictions = model.out_of_bag(rows.values, in_bag | ~counted, rows.n_jobs)
+    counts = ResidualGrid(model.trees.leaves.values).count(predictions, rows.targets[scored])
+    return counts.astype(count_type(progress.common.plan.total_rows))
 
-    def step(common: Common) -> tuple[Common, Trees, bytes]:
-        common = common.settled(rows.schema, rows.seed, rows.sealed_total)
-        require(sum(map(len, common.finished)) == common.plan.n_trees, OUT_OF_ORDER)
-        trees = _joined(common.finished)
-        return replace(common, finished=()), trees, digest_of(trees)
 
-    progress, (common, trees, digest) = _in_common(rows, request, step)
-    progress.common, rows.built = common, Forest.averaging(rows.schema, trees)
-    return Built(digest, trees if request.sender == rows.name else None)
+def answer_build(rows: SiteRows, request: Build) -> Built:
+    """The model's hash and residuals, and its trees too if `request` names the site of `rows`."""
+
+    def step(common: Common) -> tuple[Common, Trees, Forest, bytes]:
+        common, plan = common.settled(rows.schema, rows.seed, rows.sealed_total), common.plan
+        require(sum(map(len, common.finished)) == len(plan.all_trees), OUT_OF_ORDER)
+        grown = _joined(common.finished)
+        trees = grown.take(range(plan.n_trees)) if plan.left_out else grown
+        model = Forest.averaging(rows.schema, trees)
+        return replace(common, finished=()), grown, model, digest_of(trees)
+
+    progress, (common, grown, model, digest) = _in_common(rows, request, step)
+    progress.common, rows.built, plan = common, model, common.plan
+    assert common.coding
+    if plan.left_out and common.coding.can_leave[place := plan.left_out.index(rows.name)]:
+        progress.without_site = grown.take(plan.trees_without(place))
+    if plan.residuals and model.combiner != "mean":
+        raise Refused("only a model of numbers has residuals")
+    counts = (_count_residuals(rows, progress, model),) if plan.residuals else ()
+    return Built(counts, digest, model.trees if request.sender == rows.name else None)
+
+
+def sampled(rows: SiteRows) -> Sampled:
+    """Which of the model's trees grew on which `rows`, and the trees that left them all out."""
+    trees = rows.progress.without_site
+    without_site = Forest.averaging(rows.schema, trees) if trees else None
+    return Sampled(_sample_mask(rows, rows.progress), without_site)

@@ -14,7 +14,7 @@ from drf_flower.compiled import Array, inlined, kernel, signed
 from drf_flower.forest.sparse import starts_of
 from drf_flower.forest.splitter import ENTROPY, SQUARED_ERROR
 from drf_flower.methods.joint.messages import DRAW_AGAIN, INSIDE, LEAF, OUTSIDE, Decisions
-from drf_flower.methods.joint.outline import MOST_REDRAWS, Cells, Limits, Outline, load_cells
+from drf_flower.methods.joint.outline import Cells, Limits, Outline, load_cells
 from drf_flower.threads import in_threads
 
 _ROWS, _WEIGHT, _INSIDE_TERM, _OUTSIDE_TERM, _LOADED = range(5)  # the rows of the scratch, by slot
@@ -132,7 +132,7 @@ def _choose(
         settled = size < limits.min_split or n_held < limits.min_classes
         if settled or (limits.criterion == SQUARED_ERROR and best == 0 and size > 2):
             pick = LEAF
-        elif pick == LEAF and nodes.redraws[at] < MOST_REDRAWS:
+        elif pick == LEAF and nodes.redraws[at] < limits.most_redraws:
             pick = DRAW_AGAIN
         made.picks[at] = pick
     return True

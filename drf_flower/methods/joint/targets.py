@@ -17,7 +17,7 @@ import numpy as np
 
 from drf_flower.compiled import Array
 from drf_flower.methods.joint.draws import Streams
-from drf_flower.packet import Floats
+from drf_flower.packet import Floats, Ints
 from drf_flower.tasks.task import Task
 
 MOST_SCORE = 2**12 - 1
@@ -171,6 +171,41 @@ class TargetCoding(msgspec.Struct, frozen=True, eq=False):
         for sums in digit_sums:
             amounts = amounts * 2**self.digit_bits + (sums - weights * 2 ** (self.digit_bits - 1))
         return amounts * self.step
+
+
+class CellCoding(msgspec.Struct, frozen=True, eq=False):
+    """The cells that leaves count, for a task with cells. Each holds the floor's number of people.
+
+    Args:
+        place_of: By the task's cell, the place among those below that takes its people.
+        cells: The task's number for each.
+        sizes: Its people.
+        scores: Its score.
+    """
+
+    place_of: Ints
+    cells: Ints
+    sizes: Ints
+    scores: Floats
+
+    @classmethod
+    def of(cls, task: Task, sizes: Array, floor: int) -> Self:
+        """For a `task` whose cells hold so many people, `sizes`, under this `floor`."""
+        merged = task.merged_cells(sizes, floor)
+        sizes = np.bincount(merged, sizes, task.n_cells)
+        cells = np.flatnonzero(sizes)
+        places = np.minimum(cells.searchsorted(merged), len(cells) - 1)
+        scores = task.cell_scores(sizes)[cells]
+        return cls(places.astype("i4"), cells.astype("i4"), sizes[cells].astype("i4"), scores)
+
+    def of_scores(self, floor: int, weighted: bool) -> TargetCoding:
+        """How the split search takes the scores, under this `floor`, `weighted` or not."""
+        scores, inverse = np.unique(self.scores, return_inverse=True)
+        return TargetCoding.of(scores, scores, np.bincount(inverse, self.sizes), floor, weighted)
+
+    def places(self, task: Task, targets: Array) -> Array:
+        """The place of each of the `task`'s `targets`."""
+        return np.asarray(self.place_of[task.cells(targets)])
 
 
 def _nearest(levels: Array, values: Array) -> Array:

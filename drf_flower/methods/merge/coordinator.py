@@ -162,6 +162,9 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
     study, request = run.study, request_for(run.study)
     policies = [name for name in study.methods if name in POLICIES]
     merged, replies = yield from collect_trees(run, request)
+    if run.schema.task.n_cells:
+        in_leaves = np.bincount(merged.trees.leaves.columns, minlength=run.schema.width)
+        run.schema.task.check_cells(in_leaves[1:], 1)
     merged = replace(merged, combiner=study.combiner)
     if policies and run.validation is not None:
         accuracy, weighted, _ = merged.score_trees(*run.validation, study.n_jobs)

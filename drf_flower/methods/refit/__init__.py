@@ -4,6 +4,7 @@ The sites send trees, then their sums in every leaf of every tree. Unless the co
 validation rows, a last round measures how the refitted forest should be calibrated.
 """
 
+from drf_flower.checks import require
 from drf_flower.federation.method import Method
 from drf_flower.methods.merge.messages import Grow
 from drf_flower.methods.refit import coordinator, site
@@ -20,6 +21,10 @@ def _is_in_study(study: Study, step: int, request: Grow | SumLeaves | Calibrate)
     return 2 <= step <= coordinator.MOST_SUM_ROUNDS + 1
 
 
+def _check(study: Study) -> None:
+    require(study.task.name != "survival", "refit is not for survival: use joint, or a merge")
+
+
 METHOD = Method(
     name="refit",
     summary="the sites' trees, with leaves set from all sites' sums",
@@ -31,5 +36,6 @@ METHOD = Method(
     train=coordinator.train,
     rounds=lambda study: 2 + (study.validation is None),
     answers={Grow: site.grow, SumLeaves: site.sum_leaves, Calibrate: site.sum_calibration},
+    check=_check,
     is_in_study=_is_in_study,
 )

@@ -58,8 +58,7 @@ def train(run: Run) -> Conversation[dict[str, Forest]]:
     """Merge the trees of the `run`'s sites, refit their leaves, and calibrate the forest."""
     study, pooling = run.study, pooling_for(run.schema, run.study.n_jobs)
     masked = any(run.descriptions[site].wants_masks for site in run.nodes)
-    accepted = study.consortium and study.consortium.few_or_uneven_sites
-    if masked and not accepted and len(run.nodes) < LEAST_MASKED_SITES:
+    if masked and not study.few_or_uneven_sites and len(run.nodes) < LEAST_MASKED_SITES:
         raise ValueError(f"the sites need secure sums over at least {LEAST_MASKED_SITES} sites")
     merged, _ = yield from collect_trees(run, request_for(study))
     trees = unmarked(merged.trees) if run.guarded else merged.trees
