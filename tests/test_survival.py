@@ -106,7 +106,7 @@ def test_the_pooled_c_index_has_an_interval_that_covers(floor, model):
 
 
 def test_searches_pickles_files_and_forms_of_y(model, tmp_path):
-    frame = pd.DataFrame({"Event": y.event.astype(int), "Time": pd.to_timedelta(y.time, "D")})
+    frame = pd.DataFrame({"Event": y.event.astype(int), "Time": y.time})
     for same in (frame, np.rec.fromarrays([y.event, y.time], names="Status,Survival_in_days")):
         assert contents(clone(model).fit(X, same)) == contents(model)
     search = GridSearchCV(RandomSurvivalForest(10, random_state=0), {"max_depth": [1, 4]}, cv=2)
@@ -138,6 +138,7 @@ def test_explanations_and_onnx_are_of_the_risk(model):
         ([np.nan, 2, 3], [1, 0, 1], "time is missing"),
         (["a", "b", "c"], [1, 0, 1], "must be a number"),
         (pd.date_range("2020", periods=3), [1, 0, 1], "is a date"),
+        (pd.to_timedelta([1, 2, 3], "D"), [1, 0, 1], "such as of days"),
         ([1, 2, 3], [0, 1, 2], "more than two values"),
         ([1, 2, 3], [1, 2, 2], "coded 1/2"),
         ([1, 2, 3], ["out", "in", "in"], "do not say"),

@@ -57,10 +57,8 @@ def read_events(cells: Any) -> Array:
 def read_targets(y: Any) -> Array:
     """The targets in `y`, as scikit-survival or a DataFrame holds them."""
     cells, events = time_and_event_of(y)
-    if (times := np.asarray(cells)).dtype.kind == "m":
-        times = times / np.timedelta64(1, "D")
-    if times.dtype.kind == "M":
-        raise WrongTask("the time is a date, and must be the time from each row's start")
+    if (times := np.asarray(cells)).dtype.kind in "mM":
+        raise WrongTask("the time is a date or a duration, and must be a number, such as of days")
     try:
         times = times.astype(np.float64)
     except (TypeError, ValueError):
