@@ -76,8 +76,8 @@ def test_a_deployment_is_reported_from_site_tallies_alone(tmp_path):
     for words in (
         "Joining helped at 1 of 5",
         "own forest did better at 1 of 5",
-        "no clear difference at 2 of 5",
-        "No comparison was possible at 1 of 5",
+        "no clear difference at 1 of 5",
+        "No comparison was possible at 2 of 5",
         "tiny too few",
         "All sites 225 0.7",
         "about the class “yes”",

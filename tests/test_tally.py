@@ -180,7 +180,7 @@ def test_a_withheld_class_follows_from_nothing_and_leaves_the_pooled_auc(n_rare)
     outputs, truth = scored(400, 2)
     with_rare = tally(outputs[:100], np.arange(100) < n_rare, floor=5)
     assert (with_rare.rows, with_rare.class_rows) == (100, [100, 0])
-    assert with_rare.rankings[0].inside == []
+    assert with_rare.rankings[0].inside == [] and with_rare.is_one_sided
     moved = outputs[:100].copy()
     moved[:n_rare] = 0.5
     assert tally(moved, np.arange(100) < n_rare, floor=5) == with_rare

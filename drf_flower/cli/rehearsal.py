@@ -95,6 +95,12 @@ def rehearse_study(
     site_files = read_study_sites(study, mappings, reading)
     if not agreed.few_or_uneven_sites and any(METHODS[name].sums for name in study.methods):
         site_files.warnings.extend(_size_warnings(site_files.split))
+    if tiny := [
+        site for site, (_, y) in site_files.split.whole.items() if len(y) < study.leaf_floor
+    ]:
+        site_files.warnings.append(
+            f"A real study cannot list {some(tiny)}, with under {study.leaf_floor} rows."
+        )
     site_files.notes.append(f"The study is {path.name}, with the fingerprint {agreed.fingerprint}.")
     rules = policy_for(study, SitePolicy(leaf_floor=study.leaf_floor, secret=b"", folder=None))
     return _train(study, site_files, given, rules, out, all_rows, agreed.fingerprint)

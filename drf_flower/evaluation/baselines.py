@@ -4,6 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.evaluation.split import Pair, Split, pool
+from drf_flower.federation.people import one_row_each
 from drf_flower.forest.estimators import (
     new_estimator,
 )
@@ -14,7 +15,7 @@ from drf_flower.methods.joint.sampling import sample_share
 from drf_flower.schema import Schema
 from drf_flower.study import Study
 from drf_flower.table.encoding import encode
-from drf_flower.tasks.tally import Tally
+from drf_flower.tasks.tally import Tally, combine
 
 
 def fit_alone(rows: Pair, study: Study) -> Forest:
@@ -42,7 +43,7 @@ def site_forests(merged: Forest) -> dict[str, Forest]:
 def pooled_out_of_bag(split: Split, schema: Schema, study: Study) -> Tally:
     """How an ordinary forest on all of the `split`'s rows does out of bag, sampled as joint is.
 
-    It has the `study`'s settings, and the columns of `schema`.
+    It has the `study`'s settings and the columns of `schema`, and is tallied as the sites would.
     """
     X, y = pool(split.whole.values())
     values, targets, people = encode(schema, X), schema.task.encode(y), split.people(X)
@@ -54,4 +55,7 @@ def pooled_out_of_bag(split: Split, schema: Schema, study: Study) -> Tally:
     settings = study.tree.with_floor(study.leaf_floor, len(targets))
     forest = grow_on_samples(schema, values, targets, samples, settings, study.seed, study.n_jobs)
     scored, outputs = forest.out_of_bag(values, samples, study.n_jobs)
-    return schema.task.tally(outputs, targets[scored], people=person[scored])
+    sites = np.repeat(range(len(split.whole)), [len(y) for _, y in split.whole.values()])
+    at_sites = (one_row_each(people, scored & (sites == at), study.seed) for at in np.unique(sites))
+    tally, floor = schema.task.tally, study.leaf_floor
+    return combine(tally(outputs[rows[scored]], targets[rows], floor) for rows in at_sites)

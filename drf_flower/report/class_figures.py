@@ -141,6 +141,8 @@ def _decisions(ranking: Ranking, effect: float, positive: str) -> Table:
         parts = (hits, n_inside), (clear, n_outside), (hits, flagged), (clear, n_rows - flagged)
         shares = (proportion(part / n, n / effect) if n > 0.5 else None for part, n in parts)
         rows.append([f"{threshold:g}", flagged / n_rows, *shares, benefit])
+        if not flagged:
+            break
     columns = [
         "Threshold",
         "Share flagged",

@@ -77,7 +77,9 @@ class _Rows:
 
     def _levels(self, column: Column, by_site: Sequence[Counter[float]]) -> Iterator[list[str]]:
         totals = sum(by_site, Counter[float]())
-        for level in sorted(level for level, _ in totals.most_common(_MOST_LEVELS)):
+        levels = sorted(level for level, _ in totals.most_common(_MOST_LEVELS))
+        is_flag = column.coded and levels == [0, 1]  # whose zeros say nothing more
+        for level in levels[is_flag:]:
             text = column.categories[int(level)] if column.categories else as_text(level)
             yield self._counts(f"{column.name} = {text}", [counts[level] for counts in by_site])
         if len(totals) > _MOST_LEVELS:

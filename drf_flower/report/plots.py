@@ -74,9 +74,9 @@ def _bars(axes: Axes, figure: Bars) -> None:
 
 
 def _lines(axes: Axes, figure: Lines) -> None:
-    drawn = []
+    drawn, most_points = [], max(map(len, figure.series.values()), default=0)
     for i, (name, points) in enumerate(figure.series.items()):
-        marker = "osD^v"[i // len(_COLOURS) % 5] if len(points) <= _MAX_TICKS else ""
+        marker = "osD^v"[i // len(_COLOURS) % 5] if most_points <= _MAX_TICKS else ""
         style = "--" if name in figure.dashed else f"-{marker}"
         x, y = np.array(points, dtype=float).reshape(-1, 2).T
         drawn += axes.plot(x, y, style, color=_COLOURS[i % len(_COLOURS)], markersize=4)

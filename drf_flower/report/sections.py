@@ -42,7 +42,9 @@ _DETAILS: dict[type[Tally], Any] = {ClassTally: class_section, SurvivalTally: su
 
 def figure_of(tally: Tally | None, metric: str) -> Estimate | float | None:
     """A `metric` of `tally`, with its interval if it has one."""
-    return tally.estimates().get(metric, tally.metrics().get(metric)) if tally else None
+    if not tally or tally.is_one_sided:
+        return None
+    return tally.estimates().get(metric, tally.metrics().get(metric))
 
 
 def _by_site(title: str, tallies: Mapping[str, Tally], pooled: Tally, caption: str) -> Table:
@@ -69,7 +71,12 @@ def _performance(results: Results) -> Section | None:
             f"{step} of its people have. Its own report has the exact figures."
         )
     table = _by_site("Scores by site", tallies, method.counts, caption)
-    return Section("How well does it predict?", [table], _HOW_SCORED[results.validation])
+    text = _HOW_SCORED[results.validation]
+    if results.validation == "out-of-bag" and len(tallies) > 1 and not _left_out(results):
+        text += (
+            " No site was left out of training, so they do not say how it would do at a new one."
+        )
+    return Section("How well does it predict?", [table], text)
 
 
 def _left_out(results: Results) -> Section | None:
@@ -103,14 +110,15 @@ def _joining(results: Results) -> Section | None:
     rows, verdicts = [], Counter[str]()
     for site, each in evaluations.items():
         gain, both = each.federated.paired_gain(), (each.own, each.federated)
-        losses = (tally and tally.metrics().get(kind.loss_metric) for tally in both)
+        intervals = (figure_of(tally, kind.loss_metric) for tally in both)
+        losses = (getattr(found, "value", found) for found in intervals)
         rankings = (figure_of(tally, kind.ranking_metric) for tally in both)
         rows.append([site, _verdict(gain), *losses, gain, *rankings])
         verdicts[_verdict(gain)] += 1
     headings = [f"{loss} alone", f"{loss} joined", "Saved by joining"]
     caption = (
         "Each site's own forest (alone) and the federated one (joined) were scored on the same "
-        f"rows of that site. The verdict rests on the {loss}, which is lower for a better model. "
+        f"rows of that site. The verdict rests on the {loss}: lower is better. "
         "It is unclear when the interval of what was saved includes zero. Where joining changes "
         "nothing, one site in twenty still gets a verdict by chance."
     )

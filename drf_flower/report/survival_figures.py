@@ -12,8 +12,8 @@ from drf_flower.tasks.rounding import apportion, in_steps, to_digits
 from drf_flower.tasks.survival_tally import Followed, SurvivalTally
 
 _MOST_CURVES = 8
-_CURVE_POINTS, _MARKS = 200, 6
-_RISK_GROUPS = ("Low risk", "Middle risk", "High risk")
+_CURVE_POINTS, _MARKS = 200, 5
+_RISK_GROUPS = ("Low", "Middle", "High")
 
 
 def _curves(
@@ -34,12 +34,12 @@ def _curves(
 def _at_risk(title: str, groups: Mapping[str, Followed], counts: SurvivalTally) -> Table:
     """Each column is rounded as a whole, so that two tables have the same totals."""
     longest, step = counts.followed.times.max(), counts.step
-    marks = np.unique(to_digits(longest / _MARKS, 1) * np.arange(_MARKS))
+    marks = np.unique(to_digits(longest / _MARKS, 1) * np.arange(2 * _MARKS))
     marks = marks[marks <= longest]
     exact = np.array([rows.curve(marks)[1] for rows in groups.values()])
     columns = [apportion(column, in_steps(round(column.sum()), step), step) for column in exact.T]
     rows = [[name, *row] for name, row in zip(groups, np.transpose(columns).tolist(), strict=True)]
-    return Table(title, ["At risk at", *(f"{mark:,g}" for mark in marks)], rows)
+    return Table(title, ["Time", *(f"{mark:,g}" for mark in marks)], rows)
 
 
 def _by_risk(rows: Followed) -> dict[str, Followed]:

@@ -140,6 +140,11 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return list(self._found)
 
     @property
+    def is_one_sided(self) -> bool:
+        """Whether a guarded site could report only one kind of outcome, which tests no model."""
+        return self.step > 1 and self.ranking_metric not in self._found
+
+    @property
     def design_effect(self) -> float:
         """How much wider variances are if all of a person's rows tell no more than one."""
         return 1 + self.repeats / self.rows
@@ -154,7 +159,7 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     def paired_gain(self) -> Estimate | None:
         """How much lower the `loss_metric` is than a rival's on the same rows, if there was one."""
-        if self.gain is None or self.rows < 2:
+        if self.gain is None or self.rows < 2 or self.is_one_sided:
             return None
         return around(self.gain[0] / self.rows, self._margin(*self.gain))
 
