@@ -99,7 +99,7 @@ def _calibration(ranking: Ranking, of: str) -> Lines:
 
 
 def _net_benefit(found: Any, wrong: Any, thresholds: Array, rows: int) -> Array:
-    return np.asarray((found - wrong * thresholds / (1 - thresholds)) / rows)
+    return np.asarray(np.round((found - wrong * thresholds / (1 - thresholds)) / rows, 9) + 0.0)
 
 
 def _decision_curve(ranking: Ranking) -> Lines:

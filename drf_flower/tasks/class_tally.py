@@ -161,7 +161,9 @@ class ClassTally(Tally, frozen=True, kw_only=True):
         # Noise would make any other interval too narrow.
         exact = proportion(self.correct / self.rows, self.rows)
         margin = math.hypot((exact.high - exact.low) / 2, Z * self.noise_variance**0.5 / self.rows)
-        accuracy = Estimate(exact.value, max(exact.value - margin, 0), min(exact.value + margin, 1))
+        accuracy = Estimate(
+            exact.value, max(exact.value - margin, 0.0), min(exact.value + margin, 1.0)
+        )
         rough = {k: v.value if isinstance(v, Estimate) else v for k, v in found.items()}
         return {**rough, "accuracy": accuracy}
 

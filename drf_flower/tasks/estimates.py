@@ -20,7 +20,8 @@ def proportion(share: float, rows: float) -> Estimate:
     share = min(max(share, 0.0), 1.0)
     centre = (share * rows + Z**2 / 2) / (rows + Z**2)
     margin = Z * math.sqrt(rows * share * (1 - share) + Z**2 / 4) / (rows + Z**2)
-    return Estimate(share, min(max(centre - margin, 0), share), max(min(centre + margin, 1), share))
+    low, high = max(centre - margin, 0.0), min(centre + margin, 1.0)
+    return Estimate(share, min(low, share), max(high, share))
 
 
 def share_estimate(share: float, variance: float, rows: float) -> Estimate:
