@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from mpi_runtime import needs_mpi
+from tables import lifetimes
 
 from drf_flower import federate, load
 from drf_flower.report.results import Results
@@ -170,6 +171,17 @@ def test_categories_of_late_blocks_are_learnt(tmp_path, monkeypatch):
     frame.assign(y=frame.town + "er").to_csv(tmp_path / "t.csv", index=False)
     assert run(f"strong --trees 3 --file {tmp_path}/t.csv --target y", tmp_path)["accuracy"] == 1
     assert load(tmp_path / "model.drf").predict(frame[-1:]).tolist() == ["Kieler"]
+
+
+@pytest.mark.parametrize("data", ["shared", "joint", "partitioned --sites 2"])
+def test_a_file_of_times_gives_a_survival_forest(tmp_path, data):
+    X, y = lifetimes()
+    X.assign(days=y["time"], died=y["event"]).to_csv(tmp_path / "t.csv", index=False)
+    outcome = "--time days --event died"
+    run(f"strong --trees 20 --file {tmp_path}/t.csv {outcome} --data {data}", tmp_path / "out")
+    model = load(tmp_path / "out" / "model.drf")
+    assert list(model.feature_names_in_) == list(X)
+    assert model.score(*lifetimes(seed=5)) > 0.66
 
 
 def test_the_order_and_the_codes_of_a_file_are_kept(tmp_path):

@@ -88,7 +88,7 @@ def forests_of(tmp_path_factory):
     ]
     script = (
         "import sys, mpi4py.MPI, drf_flower.report.page, drf_flower.scaling.commands as commands\n"
-        "drf_flower.report.page.render = lambda results: ''\n"
+        "drf_flower.report.page.render = lambda *given: ''\n"
         "for line in sys.argv[1:]: commands.run_command(line.split(), mpi4py.MPI.COMM_WORLD)"
     )
 
@@ -125,7 +125,13 @@ def test_ranks_that_another_librarys_mpirun_started_are_refused(tmp_path):
 @pytest.mark.parametrize("data", ["shared", "partitioned"])
 def test_a_killed_job_resumes_on_other_ranks_to_the_same_forest(tmp_path, data):
     options, out = f"weak {SMALL} --trees 300 --data {data}", tmp_path / "killed"
-    command = scaling(2, f"{options} --checkpoint-seconds 0", out)
+    slowed = (  # so that the job cannot end before the signal comes
+        "import runpy, time; from drf_flower.scaling.checkpoints import StoredTrees\n"
+        "put = StoredTrees.put\n"
+        "StoredTrees.put = lambda *given: (put(*given), time.sleep(0.1))\n"
+        "runpy.run_module('drf_flower.scaling', run_name='__main__')"
+    )
+    command = python(2, "-c", slowed, *options.split(), "--checkpoint-seconds", 0, "--out", out)
     with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.DEVNULL) as job:
         while job.poll() is None and len(list(out.glob("checkpoint/*.drf"))) < 10:
             time.sleep(0.01)

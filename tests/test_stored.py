@@ -82,6 +82,19 @@ def test_a_model_keeps_its_names_reading_options_and_record(model, expected):
         assert as_json(getattr(model.federation_, field)) == value, field
 
 
+def test_curves_and_intervals_of_version_2_are_what_they_were():
+    folder, rows = STORED / "models-v2", ROWS[list(X)]
+    survival, regressor = load(folder / "survival.drf"), load(folder / "intervals.drf")
+    found = {
+        "risks": survival.predict(rows),
+        "times": survival.unique_times_,
+        "first curve": survival.predict_survival_function(rows, return_array=True)[0],
+        "intervals": regressor.predict_interval(rows, 0.8),
+    }
+    for name, values in json.loads((folder / "expected.json").read_text()).items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-6, atol=1e-8, err_msg=name)
+
+
 @pytest.mark.parametrize(
     ("task", "classes"), [("classification", ("high", "low", "mid")), ("regression", ())]
 )
