@@ -9,11 +9,20 @@ from sklearn.datasets import make_classification
 
 DATA = Path(os.environ.get("DRF_FLOWER_DATA", Path(__file__).parents[2] / "shared" / "data"))
 REAL = ("heart", "satellite", "letter", "adult", "covertype_50k", "nsl_kdd")
+EVERY_REAL = sorted(path.stem for path in DATA.glob("*.parquet"))
+NUMERIC_TARGET = ("california_housing", "diamonds")
 
 
 def real(name):
     X = pd.read_parquet(DATA / f"{name}.parquet")
     return X, X.pop("label").to_numpy()
+
+
+def features_of(name):
+    """Without the columns that say whose row it is. Only a regression's targets are floats."""
+    X, y = real(name)
+    X = X.drop(columns=["site", "user"], errors="ignore")
+    return X, y.astype(float) if name in NUMERIC_TARGET else np.unique(y, return_inverse=True)[1]
 
 
 def survival(name, keep=()):
