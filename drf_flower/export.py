@@ -160,18 +160,13 @@ def _offset(forest: Forest) -> float:
     return offset
 
 
-def _votes(forest: Forest, tree_of_node: Array, offset: float) -> tuple[Array, Array, Array]:
+def _votes(forest: Forest, offset: float) -> tuple[Array, Array, Array]:
     """What the leaves add to the totals: each entry's node, column and amount less `offset`."""
     leaf_votes = forest.leaf_votes(forest.vote_scale, len(forest.trees))
     leaves = np.flatnonzero(forest.trees.nodes <= 0)
-    codes = forest.trees.nodes[leaves]
-    # A leaf of class c alone has the code -1 - c, and one entry. A leaf of code 0 has the entries
-    # of the next row of the leaf table.
-    firsts = leaf_votes.first_pure[tree_of_node[leaves]] - 1 - codes
-    sizes = np.ones(len(codes), int)
-    firsts[codes == 0] = starts_of(leaf_votes.leaf_sizes)[:-1]
-    sizes[codes == 0] = leaf_votes.leaf_sizes
-    entries = stretches(firsts, sizes)
+    numbers = forest.vote_numbers()[leaves]
+    sizes = np.diff(leaf_votes.starts)[numbers]
+    entries = stretches(leaf_votes.starts[numbers], sizes)
     if not len(entries):  # every leaf is 0, and the operator needs an entry
         return leaves[:1], np.zeros(1, int), np.zeros(1)
     if forest.has_shares:  # they stay whole numbers, so that ties stay ties
@@ -191,7 +186,7 @@ def _totals(graph: _Graph, values: str, forest: Forest, offset: float) -> str:
     # In breadth-first order, a tree's split number k has the children 2k + 1 and 2k + 2.
     left = (2 * (splits_before - splits_before[roots][tree_of_node]) + 1) * is_split
     cuts = np.where(is_split, (trees.nodes - 1) >> 1, -1)  # a leaf takes the 0 that is appended
-    voters, columns, amounts = _votes(forest, tree_of_node, offset)
+    voters, columns, amounts = _votes(forest, offset)
     refuse_past(_MAX_BYTES, _NODE_BYTES * len(places) + _VOTE_BYTES * len(voters), "bytes of ONNX")
     if np.abs(amounts).max() * len(trees) > float(np.finfo(np.float32).max):
         raise ValueError("ONNX returns trees' sums in single precision, which these would overflow")

@@ -369,7 +369,21 @@ def test_only_whole_trees_pass_the_check(trees):
         assert _count_table_leaves(sizes, nodes) == expected
 
 
-@oracle_for("forest.predictor", "_key _fill_keys")
+@oracle_for("compiled.transposition", "transpose_square")
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(1, 1), (1, 40), (3, 17), (16, 16), (33, 1), (50, 35)])
+def test_rows_reach_their_leaves_whatever_the_table_s_shape(shape, order):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, shape[1])).astype(np.float32)
+    forest = RandomForestRegressor(4, max_features=1, random_state=0).fit(X, rng.random(60)).forest_
+    probes = np.array(rng.normal(size=shape), np.float32, order=order)
+    for last_cell in (0.0, np.nan):
+        probes[-1, -1] = last_cell
+        expected = [[naive_leaf(forest.trees, tree, row) for row in probes] for tree in range(4)]
+        assert next(forest.reached(probes))[1].tolist() == expected
+
+
+@oracle_for("forest.predictor", "_key _fill_keys _rank_keys _double_keys _sweep")
 @given(seed=seeds, dtype=st.sampled_from(["f4", "f8"]), order=st.sampled_from("CF"))
 def test_rows_reach_the_leaf_that_the_thresholds_say(seed, dtype, order):
     rng = np.random.default_rng(seed)
@@ -398,17 +412,19 @@ def test_the_even_walk_adds_between_rows_and_the_leaves_they_reach():
     assert np.array_equal(leaf_sums, expected)
 
 
-@oracle_for("forest.predictor", "_pack_nodes _walk_tile")
+@oracle_for("forest.predictor", "_pack_splits _walk_tile")
 @pytest.mark.parametrize("kind", [RandomForestClassifier, RandomForestRegressor])
-def test_the_output_is_the_mean_of_the_leaves_reached(kind):
+@pytest.mark.parametrize("leaf_size", [1, 2, 150])  # votes of one entry, of several, and no split
+def test_the_output_is_the_mean_of_the_leaves_reached(kind, leaf_size, monkeypatch):
+    monkeypatch.setattr("drf_flower.forest.predictor._MOST_TILE_ROWS", 128)
     X, y = blobs(150)
-    forest = kind(3, min_samples_leaf=2, random_state=0).fit(X, y).forest_
+    forest = kind(3, min_samples_leaf=leaf_size, random_state=0).fit(X, y).forest_
     trees, width = forest.trees, forest.schema.width
     by_node = np.eye(width)[np.maximum(-1 - trees.nodes, 0)]
     by_node[trees.nodes == 0] = trees.leaves.dense(width)
     expected = by_node[[[naive_leaf(trees, tree, row) for row in X] for tree in range(3)]].mean(0)
-    outputs = forest.outputs(np.tile(X, (15, 1)))  # more rows than one tile holds
-    assert np.allclose(outputs.reshape(15, 150, width), expected, atol=1e-6)
+    outputs = forest.outputs(np.tile(X, (3, 1)))  # more rows than one tile holds
+    assert np.allclose(outputs.reshape(3, 150, width), expected, atol=1e-6)
 
 
 @oracle_for("tasks.time_to_event", "_weigh_earlier")

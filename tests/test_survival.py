@@ -59,6 +59,11 @@ def test_it_learns_the_risk_and_the_curve(model):
     assert (curve(0), curve(1e9)) == (1, found[0, -1])
 
 
+def test_the_risk_alone_is_the_first_of_all_outputs(model):
+    rows = lifetimes(9000, seed=1)[0]  # several blocks
+    assert np.array_equal(model.predict(rows), outputs_of(model, rows)[:, 0])
+
+
 def test_a_tree_that_cannot_split_is_kaplan_meier_and_nelson_aalen():
     nonparametric = pytest.importorskip("sksurv.nonparametric")
     rng = np.random.default_rng(0)

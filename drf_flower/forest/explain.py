@@ -112,13 +112,11 @@ def _link(forest: Forest, outputs: range, unit: float) -> shapley.LinkedTrees:
     codes, roots = trees.nodes, starts_of(trees.sizes)[:-1]
     numbers = np.arange(len(trees))
     tree_of_node = np.repeat(numbers, trees.sizes)
-    is_split, in_table = codes > 0, codes == 0
+    is_split = codes > 0
     splits_before = starts_of(is_split)
 
-    starts = np.where(codes < 0, votes.first_pure[tree_of_node] - 1 - codes, 0)
-    stops = starts + (codes < 0)
-    table_starts = starts_of(votes.leaf_sizes)
-    starts[in_table], stops[in_table] = table_starts[:-1], table_starts[1:]
+    cast = np.where(is_split, 0, forest.vote_numbers())
+    starts, stops = votes.starts[cast], votes.starts[cast + 1]
     kept = (columns >= outputs.start) & (columns < outputs.stop) & (amounts != 0)
     kept_before = starts_of(kept)
     first = np.where(is_split, 2 * splits_before[:-1] + tree_of_node + 1, kept_before[starts])

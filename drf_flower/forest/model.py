@@ -156,7 +156,11 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         return predictions
 
     def leaf_votes(self, scale: VoteScale, n_trees: int) -> LeafVotes:
-        """What each leaf adds to the totals at `scale`, in a whole forest of `n_trees`."""
+        """What each leaf adds to the totals at `scale`, in a whole forest of `n_trees`.
+
+        The rows of the leaf table come first. Leaves of one class follow: by class, and under
+        weighted voting by tree and class.
+        """
         trees, width = self.trees, self.schema.width
         leaves, pure = trees.leaves, np.ones((1, width))
         if self.combiner in ("sv", "wv"):
@@ -172,16 +176,39 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         if len(scale) > 1:  # leaves of one number, whose totals have a column for each band
             leaves = replace(leaves, columns=bands_of(leaves.values, scale, n_trees))
             units = np.take(scale, leaves.columns)
+        sizes = np.append(leaves.sizes, np.ones(pure.size, np.int32))
         return LeafVotes(
-            leaves.sizes,
+            starts_of(sizes),
             np.append(leaves.columns, np.tile(np.arange(width), len(pure))).astype(np.int32),
             np.rint(np.append(leaves.values, pure) * units).astype(np.int64),
-            len(leaves.values) + width * np.arange(len(trees)) * (self.combiner == "wv"),
+            bool((sizes == 1).all()),
         )
 
+    def vote_numbers(self) -> Array:
+        """By node, which of `leaf_votes` a leaf casts. A split's item means nothing."""
+        trees, n_rows = self.trees, len(self.trees.leaves.sizes)
+        numbers = n_rows - 1 - trees.nodes
+        if self.combiner == "wv":
+            numbers += np.repeat(self.schema.width * np.arange(len(trees)), trees.sizes)
+        numbers[trees.nodes == 0] = np.arange(n_rows)
+        return numbers
+
     @cached_property
-    def _packed(self) -> PackedTrees:
-        return pack_trees(self.trees, self.leaf_votes(self.vote_scale, len(self.trees)))
+    def _votes(self) -> LeafVotes:
+        return self.leaf_votes(self.vote_scale, len(self.trees))
+
+    @cached_property
+    def _risk_votes(self) -> LeafVotes:
+        trees = replace(self.trees, leaves=self.trees.leaves.first_column())
+        return replace(self, trees=trees).leaf_votes(self.vote_scale, len(trees))
+
+    @cached_property
+    def _packed_by_vote(self) -> PackedTrees:
+        return pack_trees(self.trees, self.vote_numbers())
+
+    @cached_property
+    def _packed_by_node(self) -> PackedTrees:
+        return pack_trees(self.trees, np.arange(len(self.trees.nodes), dtype=np.int32))
 
     def _checked(self, values: Array) -> Array:
         fits = values.ndim == 2 and values.shape[1] == len(self.schema.columns)
@@ -198,10 +225,11 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         """
         scale, n_trees = whole or (self.vote_scale, len(self.trees))
         if self.has_shares or (scale, n_trees) == (self.vote_scale, len(self.trees)):
-            packed = self._packed
+            votes = self._votes
         else:
-            packed = pack_trees(self.trees, self.leaf_votes(scale, n_trees))
-        return sum_votes(packed, self._checked(values), self.schema.width * len(scale), n_jobs)
+            votes = self.leaf_votes(scale, n_trees)
+        width = self.schema.width * len(scale)
+        return sum_votes(self._packed_by_vote, votes, self._checked(values), width, n_jobs)
 
     def combine(self, totals: Array, n_trees: int | Array, scale: VoteScale) -> Array:
         """The outputs from the `totals`, at `scale`, of `n_trees`: one count, or one a row."""
@@ -220,6 +248,14 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         """Class probabilities for `values`, or one number a row, on `n_jobs` threads."""
         return self.combine(self.totals(values, n_jobs), len(self.trees), self.vote_scale)
 
+    def risks(self, values: Array, n_jobs: int | None = 1) -> Array:
+        """The first column of a survival forest's `outputs`, without the work of adding curves.
+
+        It is for `values`, on `n_jobs` threads.
+        """
+        totals = sum_votes(self._packed_by_vote, self._risk_votes, self._checked(values), 1, n_jobs)
+        return self.combine(totals, len(self.trees), self.vote_scale)[:, 0]
+
     def out_of_bag(
         self, values: Array, in_bag: Array, n_jobs: int | None = 1
     ) -> tuple[Array, Array]:
@@ -229,8 +265,8 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         """
         require(in_bag.shape == (len(self.trees), len(values)), "the samples do not match the rows")
         in_bag, scale = np.ascontiguousarray(in_bag, bool), self.vote_scale
-        width = self.schema.width * len(scale)
-        totals = sum_votes(self._packed, self._checked(values), width, n_jobs, in_bag)
+        values, width = self._checked(values), self.schema.width * len(scale)
+        totals = sum_votes(self._packed_by_vote, self._votes, values, width, n_jobs, in_bag)
         n_trees = len(self.trees) - in_bag.sum(axis=0)
         scored = n_trees > 0
         return scored, self.combine(totals[scored], n_trees[scored], scale)
@@ -252,7 +288,7 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         step = max(128, _LEAVES_AT_ONCE // len(self.trees))
         for first in range(0, len(values), step):
             rows = slice(first, first + step)
-            yield rows, find_leaves(self._packed, self._checked(values)[rows], n_jobs)
+            yield rows, find_leaves(self._packed_by_node, self._checked(values)[rows], n_jobs)
 
     def score_trees(self, values: Array, targets: Array, n_jobs: int | None = 1) -> TreeScores:
         """How each tree does alone on the held-out `values` and their encoded `targets`.

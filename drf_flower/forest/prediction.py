@@ -58,6 +58,15 @@ class TablePredictor(NamedTuple):
 
     def outputs(self, X: Any, finish: Callable[[Array], Array] = np.asarray) -> Array:
         """The forest's outputs for `X`, with `finish` applied to each block of them."""
+        return self._in_blocks(
+            X, lambda values, n_jobs: finish(self.forest.outputs(values, n_jobs))
+        )
+
+    def risks(self, X: Any) -> Array:
+        """A survival forest's risk for each row of `X`."""
+        return self._in_blocks(X, self.forest.risks)
+
+    def _in_blocks(self, X: Any, predict: Callable[[Array, int | None], Array]) -> Array:
         forest, schema, table = self.forest, self.forest.schema, self.table(X)
         step, rows = _block_rows(schema, table), getattr(table, "iloc", table)
         whole = None
@@ -65,9 +74,9 @@ class TablePredictor(NamedTuple):
             whole = encode(schema, table[:] if isinstance(table, SparseTable) else table)
         refuse_unknown_columns(schema, table, whole, self.grouping)
         if whole is not None:
-            return finish(forest.outputs(whole, self.n_jobs))
+            return predict(whole, self.n_jobs)
         # In blocks that stay in the cache, so that encoding and combining are threaded too.
-        sample = finish(forest.outputs(encode(schema, rows[:1])))  # packs the trees, once
+        sample = predict(encode(schema, rows[:1]), 1)  # packs the trees, once
         outputs = np.empty((len(table), *sample.shape[1:]), sample.dtype)
         has_text = not schema.all_numbers and not isinstance(table, SparseTable)
         encoded_rows = max(step, _TEXT_ROWS) if has_text else step
@@ -77,7 +86,7 @@ class TablePredictor(NamedTuple):
                 values = encode(schema, rows[first : min(first + encoded_rows, stop)])
                 for at in range(0, len(values), step):
                     block = values[at : at + step]
-                    outputs[first + at : first + at + len(block)] = finish(forest.outputs(block))
+                    outputs[first + at : first + at + len(block)] = predict(block, 1)
 
         in_threads(work, len(table), self.n_jobs, 20 * len(table) * len(forest.trees))
         return outputs

@@ -97,7 +97,7 @@ class RandomSurvivalForest(ForestEstimator):
 
     def predict(self, X: Any) -> Array:
         """The risk of each row of `X`. A higher one means a sooner event."""
-        return self._outputs(X, lambda outputs: outputs[:, 0])
+        return self._predictor().risks(X)
 
     def _curves(
         self, X: Any, of_hazards: Callable[[Array], Array], start: float, as_array: bool
