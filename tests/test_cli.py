@@ -165,6 +165,32 @@ def test_predict_reads_by_name_and_as_in_training(run, files, monkeypatch):
     assert re.search("'ward' taken as missing.*: 5", printed.err)
 
 
+@pytest.mark.parametrize("n_rows", [300, 6000])  # judged whole, and by a sample
+@pytest.mark.parametrize(
+    ("recoded", "refused"),
+    [(slice(0, 1), True), (slice(0.3, 1), True), (slice(0, 0.3), False), (slice(0.7, 1), False)],
+)
+def test_predict_refuses_a_mostly_unknown_column_as_python_does(
+    recoded, refused, n_rows, run, monkeypatch
+):
+    X = patients(0)[["age", "ward"]]
+    RandomForestClassifier(3, random_state=0).fit(X, patients(0).ill).save("model.drf")
+    fresh = patients(1, n_rows)[["age", "ward"]]
+    rows = slice(recoded.start * n_rows, recoded.stop * n_rows)
+    fresh.loc[rows, "ward"] = fresh.ward.map({"east": "E", "west": "W"})
+    fresh.to_csv("new.csv", index=False)
+    monkeypatch.setattr(delimited, "BLOCK_SIZE", n_rows)  # so that no one block can tell
+    monkeypatch.setattr(prediction, "_HELD_BYTES", 5000)
+    printed = run("predict", "model.drf", "new.csv", code=int(refused))
+    if refused:
+        with pytest.raises(ValueError, match="'ward' are unknown to the model") as error:
+            load("model.drf").predict(fresh)
+        assert (printed.out, printed.err) == ("", f"Error: {error.value}\n")
+    else:
+        found = pd.read_csv(io.StringIO(printed.out))
+        assert found.prediction.tolist() == load("model.drf").predict(fresh).tolist()
+
+
 def test_predict_keeps_formulas_as_text_and_takes_arrays_by_position(run):
     labels = ["=1+1", "@sum", "-1", "-cmd", 'a,"b"', "x;=2", " +1+1"]
     X = np.arange(70.0)[:, None] // 10

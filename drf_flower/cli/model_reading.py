@@ -3,13 +3,49 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from msgspec.structs import asdict, replace
 
 from drf_flower.compiled import Array
 from drf_flower.schema import Schema
-from drf_flower.table.encoding import in_schema_order
+from drf_flower.table.columns import Features
+from drf_flower.table.encoding import encode, in_schema_order
 from drf_flower.table.files import ParsedTable, column_names
 from drf_flower.table.reading import Kind, Reading, fold
+from drf_flower.table.unknown import refuse_unknown_columns
+
+_SAMPLED_ROWS = 4096  # a shorter file is judged whole, as a table of its size is
+
+
+class CategorySample:
+    """The cells in `schema`'s columns of categories, of rows drawn evenly from a file's blocks.
+
+    Attributes:
+        places: The indices of those columns.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self.places = [at for at, column in enumerate(schema.columns) if column.categories]
+        self._schema, self._rng = schema, np.random.default_rng(0)
+        self._rows: pd.DataFrame | None = None
+
+    def add(self, block: ParsedTable) -> None:
+        """Give each row of `block` a random number, and keep the rows with the lowest so far."""
+        if not self.places:
+            return
+        cells = in_schema_order(self._schema, block.X, "the model").iloc[:, self.places]
+        lots = self._rng.random(len(cells))
+        drawn = np.argsort(lots)[:_SAMPLED_ROWS]
+        # As plain values, since a block's categories are just those it holds, and declare nothing.
+        rows = cells.iloc[drawn].astype(object).set_axis(lots[drawn])
+        self._rows = pd.concat([self._rows, rows]).sort_index().iloc[:_SAMPLED_ROWS]
+
+    def refuse_unknown(self) -> None:
+        """Raise ValueError if most values in a column are unknown to the model."""
+        if self._rows is not None:
+            columns = tuple(self._schema.columns[at] for at in self.places)
+            features = Features(columns=columns, named=False, reading=self._schema.reading)
+            refuse_unknown_columns(features, self._rows, encode(features, self._rows))
 
 
 def count_unknown(schema: Schema, block: ParsedTable, values: Array) -> dict[str, int]:

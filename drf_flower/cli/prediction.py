@@ -1,19 +1,22 @@
 """A raw file through a model and out as CSV, one block of rows at a time."""
 
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from drf_flower.cli.decisions import PLAIN, Wanted
-from drf_flower.cli.model_reading import as_in_training, count_unknown, model_kinds
+from drf_flower.cli.model_reading import CategorySample, as_in_training, count_unknown, model_kinds
 from drf_flower.cli.reasons import Reasons
 from drf_flower.compiled import Array
 from drf_flower.forest.model import Forest
@@ -25,6 +28,7 @@ from drf_flower.table.inert import inert
 from drf_flower.table.reading import Reading
 
 _OUTPUT_CELLS = 2**21  # at once, however many classes there are
+_HELD_BYTES = 2**24  # of output that waits in memory; more waits in a temporary file
 _NEEDS_QUOTES = re.compile('[",;\t\r\n]')  # spreadsheets may split at semicolons and tabs too
 
 
@@ -68,24 +72,40 @@ def write_predictions(
     quoting = "needed" if copy or reasons or _NEEDS_QUOTES.search("".join(classes)) else "none"
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
     step = reasons.block_rows if reasons else max(1, _OUTPUT_CELLS // schema.width)
-    for at, block in enumerate(_read_ahead(blocks)):
-        values, copied = encode(schema, block.X), list(map(inert, block.copied))
-        copied, cells = copied[: len(copy)], dict(zip(kinds, copied[len(copy) :], strict=False))
-        counts.update(count_unknown(schema, block, values))
-        if at == 0:  # not before, so that a file that cannot be read leaves no output
-            out.write(",".join(map(_quoted, inert(header).to_pylist())).encode() + b"\n")
-        for rows in (slice(first, first + step) for first in range(0, len(values), step)):
-            outputs = forest.outputs(values[rows], n_jobs=-1)
-            predicted = list(wanted.columns(forest, outputs, labels).values())
-            if reasons:
-                predicted += reasons.columns(values[rows], outputs, *_as_shown(schema, cells, rows))
-            table = pa.table([*(column[rows] for column in copied), *predicted], header)
-            pyarrow.csv.write_csv(table, out, options)
+    sample = CategorySample(schema)
+    # Only the whole file shows whether a column is mostly unknown, so the rows wait for that.
+    with _held_back(out) if sample.places else nullcontext(out) as sink:
+        for at, block in enumerate(_read_ahead(blocks)):
+            values, copied = encode(schema, block.X), list(map(inert, block.copied))
+            copied, cells = copied[: len(copy)], dict(zip(kinds, copied[len(copy) :], strict=False))
+            counts.update(count_unknown(schema, block, values))
+            sample.add(block)
+            if at == 0:  # not before, so that a file that cannot be read leaves no output
+                sink.write(",".join(map(_quoted, inert(header).to_pylist())).encode() + b"\n")
+            for rows in (slice(first, first + step) for first in range(0, len(values), step)):
+                outputs = forest.outputs(values[rows], n_jobs=-1)
+                predicted = list(wanted.columns(forest, outputs, labels).values())
+                if reasons:
+                    predicted += reasons.columns(
+                        values[rows], outputs, *_as_shown(schema, cells, rows)
+                    )
+                table = pa.table([*(column[rows] for column in copied), *predicted], header)
+                pyarrow.csv.write_csv(table, sink, options)
+        sample.refuse_unknown()
     absent = [
         column.name for column in schema.columns if column.optional and column.name not in kinds
     ]
     notes += [f"Optional column {name!r} is absent: it counts as missing." for name in absent]
     return block.notes + notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+
+
+@contextmanager
+def _held_back(out: BinaryIO) -> Iterator[IO[bytes]]:
+    """A file whose contents reach `out` at the end, unless there was an error."""
+    with SpooledTemporaryFile(_HELD_BYTES) as held:
+        yield held
+        held.seek(0)
+        shutil.copyfileobj(held, out)
 
 
 def _encoded_blocks(schema: Schema, reading: Reading, path: Path) -> Iterator[Array]:
