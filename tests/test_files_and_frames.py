@@ -2,15 +2,18 @@
 
 import datetime
 import io
+import itertools
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut, cross_val_score
 
 from drf_flower import RandomForestClassifier, SitePolicy, federate
 from drf_flower.cli.prediction import write_predictions
 from drf_flower.evaluation.split import pool
+from drf_flower.table import cells as cell_rules
 from drf_flower.table.categories import join_categories
 from drf_flower.table.columns import Column, Features
 from drf_flower.table.encoding import describe_features, encode
@@ -51,6 +54,18 @@ def test_text_reads_the_same_both_ways(tmp_path, cells, kind, repeats):
     assert features == describe_features(from_file)
     assert features.columns[0].kind == kind
     np.testing.assert_array_equal(encode(features, frame), encode(features, from_file))
+
+
+def test_the_short_cut_for_words_never_changes_a_kind():
+    texts = ["red", "11th", "0_no", "007", "1,5", "$3", "< 5", "≥\u00a05", "TRUE", "inf", "1e5"]
+    texts += ["2 days", "2020-01-31", "Jan 5, 2020", "31.1.20", "May", "none", "-", "NA", "a\nb"]
+    words = set()
+    for one, other in itertools.product(texts, repeat=2):
+        if cell_rules.are_words(cell_rules.clean(pa.chunked_array([[one, other]]))):
+            mostly_one = cell_rules.clean(pa.chunked_array([[one] * 9 + [other]]))
+            assert cell_rules.infer_kind(mostly_one) == "category"
+            words.add((one, other))
+    assert {("red", "11th"), ("0_no", "NA"), ("May", "none")} <= words
 
 
 def test_letter_case_counts_only_where_a_column_uses_it():

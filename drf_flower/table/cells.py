@@ -1,5 +1,6 @@
 """Turns one column's raw cells into numbers, dates or categories."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
@@ -37,10 +38,11 @@ _NUMBER = {
     for mark, group in (".,", ",.")
 }
 # A laboratory's result past its limit, such as <0.01.
-_COMPARISON = r"(<=|>=|=<|=>|[<>≤≥\x{ff1c}\x{ff1e}])[ \x{a0}]*"
+_COMPARISON = "(<=|>=|=<|=>|[<>≤≥\uff1c\uff1e])[ \u00a0]*"
 # How far past its limit such a result is put, as a share of the limit. Single precision keeps it.
 _PAST_LIMIT = 1e-6
 _DURATION = r"-?\d+ days?(,? \+?\d\d?:\d\d:\d\d(\.\d+)?)?"  # as pandas writes one
+_TRUTH = f"(?i:{'|'.join(TRUTHS)})"
 _PADDED_CODE = r"0\d\d+"  # two digits, as in 05, are more often a month or an hour
 
 FIRST_SHORT_YEAR = 1930  # two-digit years run from here, as they do in Excel
@@ -106,7 +108,7 @@ def infer_kind(cells: pa.ChunkedArray) -> Kind:
         return np.asarray(_matches(values, pattern).to_numpy(zero_copy_only=False))
 
     numbers, limits = fit(NUMBER_LIKE), fit(_COMPARISON + NUMBER_LIKE)
-    if (numbers | limits | fit(f"(?i:{'|'.join(TRUTHS)})")).all() or fit(_DURATION).all():
+    if (numbers | limits | fit(_TRUTH)).all() or fit(_DURATION).all():
         return "number"
     candidates: dict[Kind, NDArray[np.bool_]] = {
         # With no measurement beside them, limits are the ends of bands: <18, 18-65, >65.
@@ -117,6 +119,17 @@ def infer_kind(cells: pa.ChunkedArray) -> Kind:
         if fits.mean() > 0.5 or counts[fits].sum() >= counts.sum() / 2:
             return kind
     return "category"
+
+
+def are_words(values: pa.ChunkedArray) -> bool:
+    """Whether these distinct `values` are categories, however often each occurs.
+
+    It is far quicker than `infer_kind`, for which Arrow compiles every pattern anew.
+    """
+    others = f"({_COMPARISON})?{NUMBER_LIKE}", _TRUTH, _DURATION, _PLAIN_DATE, *_DATE.values()
+    is_other = re.compile("|".join(others), re.ASCII).fullmatch
+    texts = [text for text in without_placeholders(values).to_pylist() if text is not None]
+    return bool(texts) and not any(map(is_other, texts)) and plain_numbers(values) is None
 
 
 def _are_padded_codes(cells: pa.ChunkedArray) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from drf_flower.table import cells
 from drf_flower.table.columns import Column, as_text, sorted_categories
-from drf_flower.table.reading import Reading
+from drf_flower.table.reading import Kind, Reading
 from drf_flower.table.spelling import merge_spellings
 
 # What pandas.api.types.infer_dtype calls the columns that we take as numbers.
@@ -28,16 +28,16 @@ def distinct_values(series: Any) -> tuple[NDArray[np.intp], list[Any]]:
     return indices, values.tolist()
 
 
-def _as_cells(indices: NDArray[np.intp], values: list[Any]) -> pa.ChunkedArray:
-    """The column as a file would hold it."""
-    texts = cells.clean(pa.chunked_array([list(map(as_text, values))], pa.string()))
-    return texts.take(pa.array(indices, mask=indices < 0))
+def _as_cells(values: list[Any]) -> pa.ChunkedArray:
+    """The `values` as a file would hold them."""
+    return cells.clean(pa.chunked_array([list(map(as_text, values))], pa.string()))
 
 
-def _sample(indices: NDArray[np.intp], values: list[Any]) -> pa.ChunkedArray:
-    """The first cells with a value, which give the kind as a file's first block does."""
+def _kind_of(indices: NDArray[np.intp], values: list[Any]) -> Kind:
+    """The first cells with a value give the kind, as a file's first block does."""
     first = indices[indices >= 0][:_TELLING_CELLS]
-    return _as_cells(first, values[: first.max(initial=0) + 1])  # values are numbered as they come
+    distinct = _as_cells(values[: first.max(initial=0) + 1])  # values are numbered as they come
+    return "category" if cells.are_words(distinct) else cells.infer_kind(distinct.take(first))
 
 
 def describe_series(name: str, series: Any) -> Column:
@@ -51,7 +51,7 @@ def describe_series(name: str, series: Any) -> Column:
     ordered = declared and bool(series.cat.ordered)
     indices, values = distinct_values(series)
     texts = list(map(as_text, series.cat.categories.tolist() if ordered else values))
-    if not declared and (kind := cells.infer_kind(_sample(indices, values))) != "category":
+    if not declared and (kind := _kind_of(indices, values)) != "category":
         return Column(name, kind)
     merged, missing = merge_spellings([texts]), set(() if declared else cells.MISSING_BUT_NA)
     kept = dict.fromkeys(merged[text] for text in texts if text.strip() not in missing)
@@ -74,7 +74,9 @@ def encode_series(column: Column, series: Any, reading: Reading | None) -> Any:
             return cells.to_days(dates.tz_localize(None).to_numpy())
         elif held not in "Mc":
             return series.to_numpy(dtype=np.float64, na_value=np.nan)
-    return _parse(column, _as_cells(*distinct_values(series)), reading or Reading())
+    indices, values = distinct_values(series)
+    text = _as_cells(values).take(pa.array(indices, mask=indices < 0))
+    return _parse(column, text, reading or Reading())
 
 
 def _parse(column: Column, text: pa.ChunkedArray, reading: Reading) -> NDArray[np.float64]:

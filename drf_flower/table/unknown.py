@@ -20,10 +20,12 @@ _MANY_CATEGORIES = 100  # more are taken for names or identifiers, of which new 
 
 def grouping_columns(schema: Features, table: Any) -> frozenset[str]:
     """The columns of `schema` by which the rows of `table` are grouped, as pooled sites' are."""
-    names = set()
-    for at, column in enumerate(schema.columns):
+    if not any(column.categories for column in schema.columns):
+        return frozenset()
+    names, sample = set(), table.iloc[:: 1 + len(table) // _SAMPLED_ROWS]
+    for column, (_, series) in zip(schema.columns, sample.items(), strict=True):
         if 0 < len(column.categories) <= _MANY_CATEGORIES:
-            first_seen = table.iloc[:: 1 + len(table) // _SAMPLED_ROWS, at].factorize()[0]
+            first_seen = series.array.factorize()[0]
             if (np.diff(first_seen[first_seen >= 0]) >= 0).all():
                 names.add(column.name)
     return frozenset(names)
