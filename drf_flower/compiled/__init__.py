@@ -9,11 +9,12 @@ To debug one, set NUMBA_BOUNDSCHECK=1, or NUMBA_DISABLE_JIT=1 to run it as Pytho
 """
 
 import functools
+import gc
 import getpass
 import logging
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -27,6 +28,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from drf_flower.compiled.fingerprint import fingerprint
+from drf_flower.compiled.inlining import InliningCompiler
 from drf_flower.compiled.interpreted import interpret
 
 Array = NDArray[Any]
@@ -39,6 +41,18 @@ signed: Any = np.int64
 KEYS_AT_ONCE = 32  # as int16, they fill one 512-bit register or two of 256 bits
 
 _OPTIONS = {"_nrt": False, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Compiling makes millions of objects, and would spend a tenth of its time going over them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def kernel(function: Function) -> Function:
@@ -66,7 +80,11 @@ def kernel(function: Function) -> Function:
     def in_turn(signature: Any) -> Any:
         # Of many sites that start together, one compiles and the others load its result. numba's
         # lock comes first, as it does when one kernel calls another, or threads could deadlock.
-        with global_compiler_lock, FileLock(path) if (path := lock_file()) else nullcontext():
+        with (
+            global_compiler_lock,
+            FileLock(path) if (path := lock_file()) else nullcontext(),
+            _without_garbage_collection(),
+        ):
             return compile_or_load(signature)
 
     dispatcher.compile = in_turn
@@ -76,7 +94,7 @@ def kernel(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """Compile `function` into each kernel that calls it. Python cannot call it."""
     options = {"forceinline": True, "no_cpython_wrapper": True, **_OPTIONS}
-    return cast(Function, numba.njit(**options)(function))
+    return cast(Function, numba.njit(pipeline_class=InliningCompiler, **options)(function))
 
 
 @functools.cache
