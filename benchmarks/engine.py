@@ -50,7 +50,7 @@ SHAPES = {
 }
 LIBRARIES = {"ours": drf_flower, "scikit-learn": sklearn.ensemble, "oneDAL": sklearnex.ensemble}
 THREADS = 1, len(os.sched_getaffinity(0))
-PREDICTED_ROWS, PREDICTED_CELLS = 100_000, 10**8
+PREDICTED_ROWS, PREDICTED_CELLS = 50_000, 10**8
 WRONG_SCORE = 0.05  # this far under the libraries' median, a forest is not doing the same job
 CONTENDER = 1.3  # a peer that is this much slower than another in a first try is timed no further
 
