@@ -151,10 +151,11 @@ def test_a_partition_keeps_the_order_on_each_side(seed, last_left, missing_left)
     assert rows.tolist() == expected
 
 
-@oracle_for("forest.splitter", "_x_log_x _bits purity_of _scan count_present best_cut add_cell")
+@oracle_for("forest.splitter", "_x_log_x _bits purity_of _scan count_present best_cut")
+@oracle_for("compiled.bits", "nonzero_bits")
 @oracle_for("forest.grower", "_count_classes _sum_targets")
-@oracle_for("forest.items", "sorted_items _put_row")
-@oracle_for("forest.items", "_items_by_histogram _items_of_cells _items_by_rank _items_by_counting")
+@oracle_for("forest.items", "sorted_items _put_row _histogram_pays prepare_histograms")
+@oracle_for("forest.items", "_fill_histogram _items_of_cells _items_by_rank _items_by_counting")
 @pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error"])
 @given(
     seed=seeds,
@@ -570,6 +571,7 @@ def test_synthetic_draws_follow_from_their_place():
 
 
 @oracle_for("forest.binning", "_bin_rows")
+@oracle_for("compiled.bits", "count_less")
 def test_bins_spend_their_edges_well_and_fill_a_buffer_in_blocks():
     rng = np.random.default_rng(0)
     sparse = np.where(rng.random(9000) < 0.9, 0, rng.random(9000))

@@ -9,6 +9,7 @@ from llvmlite import ir
 from drf_flower.compiled import Array, _machine_operation, unsigned
 
 LANES = 8  # doubles that fill one 512-bit register, or two of 256 bits
+COUNTED = 2 * LANES
 
 
 def _vector_at(context: Any, builder: Any, kind: Any, place: Any, size: int) -> Any:
@@ -57,6 +58,38 @@ def bits_above(values: Array, start: int, threshold: float) -> Any:
     """A word with a bit for each of 64 `values` from `start`, set if it is above `threshold`."""
     above = np.asarray(values[start : start + 64]) > threshold
     return np.packbits(above, bitorder="little").view("<u8")[0]
+
+
+def _llvm_count_less(_: Any, values: Any, start: Any, limit: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _vector_at(context, builder, values, arguments[:2], COUNTED)
+        limits = _repeated(builder, arguments[2], COUNTED)
+        less = builder.fcmp_ordered("<", builder.load(address, align=8), limits)
+        count = builder.ctpop(builder.bitcast(less, ir.IntType(COUNTED)))
+        return builder.zext(count, ir.IntType(64))
+
+    return numba.int64(values, numba.intp, numba.float64), generate
+
+
+@_machine_operation(_llvm_count_less)
+def count_less(values: Array, start: int, limit: float) -> int:
+    """How many of COUNTED `values` from `start` are less than `limit`."""
+    return int(np.count_nonzero(np.asarray(values[start : start + COUNTED]) < limit))
+
+
+def _llvm_nonzero_bits(_: Any, cells: Any, start: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        loaded = builder.load(_vector_at(context, builder, cells, arguments, 64), align=8)
+        nonzero = builder.icmp_unsigned("!=", loaded, loaded.type(None))
+        return builder.bitcast(nonzero, ir.IntType(64))
+
+    return numba.uint64(cells, numba.intp), generate
+
+
+@_machine_operation(_llvm_nonzero_bits)
+def nonzero_bits(cells: Array, start: int) -> Any:
+    """A word with a bit for each of 64 integer `cells` from `start`, set unless it is 0."""
+    return np.packbits(np.asarray(cells[start : start + 64]) != 0, bitorder="little").view("<u8")[0]
 
 
 def _llvm_add_where(_: Any, sums: Any, start: Any, word: Any, amount: Any) -> Any:

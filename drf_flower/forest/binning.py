@@ -18,6 +18,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array, flat, inlined, kernel, unsigned
+from drf_flower.compiled.bits import COUNTED, count_less
 from drf_flower.forest.rare import claim_edges, rare_classes
 from drf_flower.forest.splitter import LANE_SIZE, MISSING
 from drf_flower.limits import MAX_BINS
@@ -270,29 +271,27 @@ def _bin_rows(
     stop: int,
     edges: Array,
     lane_features: Array,
-    lane_bins: Array,
-    block: Array,
+    ends: Array,
     codes: Array,
     first_row: int,
 ) -> None:
-    """Bin the rows from `start` to `stop` of a `flat` matrix. `block` is scratch."""
+    """Bin the rows from `start` to `stop` of a `flat` matrix.
+
+    A lane has COUNTED groups of COUNTED edges. One vector compare finds a value's group by the
+    groups' `ends`, and a second one its place within. `ends` is scratch that starts infinite.
+    """
     for first in range(start, stop, _BLOCK_ROWS):
         n_rows = min(_BLOCK_ROWS, stop - first)
         for lane in range(len(edges)):
-            lane_edges, out = edges[lane], codes[lane, first_row + first :]
+            lane_edges, out = edges[lane], codes[lane]
             origin = first * row_stride + lane_features[lane] * column_stride
+            for group in range(COUNTED - 1):
+                ends[group] = lane_edges[group * COUNTED + COUNTED - 1]
             for row in range(n_rows):
-                block[row] = cells[unsigned(origin + row * row_stride)]
-                out[row] = 0
-            # A binary search of all rows in step, so that no step waits for the one before.
-            step = 128
-            while step:
-                if step < lane_bins[lane]:
-                    for row in range(n_rows):
-                        out[row] += step * (lane_edges[unsigned(out[row] + step - 1)] < block[row])
-                step >>= 1
-            for row in range(n_rows):
-                out[row] = out[row] if block[row] == block[row] else MISSING
+                value = cells[unsigned(origin + row * row_stride)]
+                code = COUNTED * count_less(ends, 0, value)
+                code += count_less(lane_edges, code, value)
+                out[unsigned(first_row + first + row)] = code if value == value else MISSING
 
 
 def bin_rows(
@@ -315,10 +314,10 @@ def bin_rows(
     fits = len(codes) == len(bins.edges) and 0 <= first_row <= codes.shape[1] - len(values)
     if not fits or values.shape[1] != len(bins.lane_start) - 1:
         raise ValueError("the rows do not fit the bins or their buffer")
-    matrix, lanes = flat(values), (bins.edges, bins.lane_features, bins.lane_bins)
+    matrix, lanes = flat(values), (bins.edges, bins.lane_features)
 
     def work(start: int, stop: int) -> None:
-        _bin_rows(*matrix, start, stop, *lanes, np.empty(_BLOCK_ROWS), codes, first_row)
+        _bin_rows(*matrix, start, stop, *lanes, np.full(COUNTED, np.inf), codes, first_row)
 
     in_threads(work, len(values), n_jobs, 4 * values.size)
     return codes

@@ -30,7 +30,7 @@ from drf_flower.compiled import (
 )
 from drf_flower.forest.constraints import Constraints, bound_children, clipped, cut_limits
 from drf_flower.forest.frontier import add_split, take_best
-from drf_flower.forest.items import sorted_items
+from drf_flower.forest.items import prepare_histograms, sorted_items
 from drf_flower.forest.sparse_lanes import SparseLanes
 from drf_flower.forest.splitter import (
     ENTROPY,
@@ -49,7 +49,7 @@ from drf_flower.forest.splitter import (
 from drf_flower.forest.workspace import RANKED_ROWS, FinishedTree, Rules, TrainingSet, Workspace
 
 # These constants affect only speed.
-_CACHED_BYTES = 2**20  # about a core's own cache; the codes of larger tables are worth prefetching
+_CACHED_BYTES = 2**23  # stays in the shared cache; the codes of larger tables are worth prefetching
 _PREFETCHED_ROWS = 4096  # a larger node's rows lie so close that the processor fetches ahead itself
 _LINES_AHEAD = 48  # about as many loads as a core can have under way
 
@@ -189,6 +189,7 @@ def _find_split(
         prefetching &= len(rows) <= RANKED_ROWS  # larger nodes mostly read lists
         for place in range(len(rows)):
             lists.places[rows[place]] = place
+    prepare_histograms(space, node)
     # `at == n_constant` means that every feature so far was constant, so one more is drawn.
     while at < drawn or at == n_constant < n_features:
         if at == drawn:
@@ -234,14 +235,14 @@ def partition(lane: Array, rows: Array, spare: Array, last_left: int, missing_le
         last_left: The last bin that goes left.
         missing_left: 1 if missing values go left, or else 0.
     """
-    n_left, n_right = 0, 0
+    n_right = 0
     for at in range(len(rows)):
         row = rows[at]
         right = goes_right(lane[row], last_left, missing_left)
         # Writing to both sides and advancing one spares a branch that cannot be predicted.
-        rows[unsigned(n_left)] = spare[unsigned(n_right)] = row
+        rows[unsigned(at - n_right)] = spare[unsigned(n_right)] = row
         n_right += right
-        n_left += 1 - right
+    n_left = len(rows) - n_right
     for at in range(n_right):
         rows[unsigned(n_left + at)] = spare[at]
     return n_left

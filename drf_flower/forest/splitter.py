@@ -102,7 +102,7 @@ class Node(NamedTuple):
 @inlined
 def goes_right(code: int, last_left: int, missing_left: int) -> int:
     """Whether bin `code` is right of a cut after `last_left`. `missing_left` is 0 or 1."""
-    return (code > last_left) & ((code != MISSING) | (missing_left == 0))
+    return (code + missing_left) & MISSING > last_left + missing_left  # MISSING + 1 wraps to 0
 
 
 @inlined
@@ -294,20 +294,3 @@ def midway(below: int, above: int, coin: int) -> int:
     like. `coin`, 0 or 1, settles which side gets an odd bin.
     """
     return LAST_BIN if above == MISSING else (below + above - 1 + coin) // 2
-
-
-@inlined
-def add_cell(search: Search, n_items: int, n_rows: int, code: int, channel: int, cell: int) -> int:
-    """Append a histogram's cell as an item, unless it is empty. Returns the new number of items.
-
-    Args:
-        search: Takes the item.
-        n_items: How many it holds so far.
-        n_rows: The distinct rows in those items and this cell together.
-        code: The cell's bin.
-        channel: The cell's channel.
-        cell: Its weight << 32. The low half is ignored.
-    """
-    search.items[unsigned(n_items)] = code << BIN_SHIFT | channel << 32 | cell >> 32
-    search.rows_through[unsigned(n_items)] = n_rows
-    return n_items + (cell != 0)

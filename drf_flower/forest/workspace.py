@@ -5,6 +5,8 @@ Two numbers often share an int64, as high << 32 | low, so that one load or addit
     the sample          class << 32 | weight
     a node's sample     channel << 32 | weight
     a histogram's cell  weight << 32 | distinct rows
+
+A histogram has its cells in the order of their bins, and within a bin by channel.
 """
 
 from typing import NamedTuple
@@ -20,6 +22,8 @@ from drf_flower.forest.splitter import (
 )
 
 RANKED_ROWS = 2 * KEYS_AT_ONCE  # up to here, two vector compares a row beat a counting sort
+COPIES = 4  # of the histogram, among which a large node's rows take turns
+COPY_GAP = 72  # empty cells after each copy: 64 are read at once, and 4 KiB apart would collide
 
 
 class Rules(NamedTuple):
@@ -50,10 +54,12 @@ class Workspace(NamedTuple):
     spare: Array  # scratch for a node's rows, or for their codes
     node_sample: Array  # by position in the node: channel << 32 | weight
     amounts: Array  # by position in the node: weight × centred target
+    row_cells: Array  # by position in a large node: what the row adds to a histogram's cell
+    row_offsets: Array  # likewise: how far that cell is from the first one of its bin
     channel_of: Array  # by class; all -1 between uses
     class_of: Array  # by channel
-    histogram: Array  # two cells for each bin and channel; all zero between uses
-    amount_histogram: Array  # the same, of amounts
+    histogram: Array  # copies of a cell for each bin and channel; all zero between uses
+    amount_histogram: Array  # two cells for each bin, which rows take in turns; likewise
     keys: Array  # what _items_by_rank compares
     stack: Array  # a waiting node's index, start and stop in `rows`, depth, and constant features
     # By node: its code, then a split's left child, or a leaf's first entry and number of entries.
@@ -85,9 +91,11 @@ def new_workspace(n_rows: int, n_features: int, width: int) -> tuple[Workspace, 
         spare=np.empty(n_rows + 1, np.uint32),
         node_sample=np.empty(n_rows, np.int64),
         amounts=np.empty(n_rows),
+        row_cells=np.empty(n_rows, np.int64),
+        row_offsets=np.empty(n_rows, np.uint32),
         channel_of=np.full(width, -1, np.int64),
         class_of=np.empty(width + 1, np.int64),
-        histogram=np.zeros(2 * LANE_SIZE * width + LANE_SIZE, np.int64),
+        histogram=np.zeros(COPIES * (LANE_SIZE * width + COPY_GAP), np.int64),
         amount_histogram=np.zeros(2 * LANE_SIZE),
         keys=np.zeros(RANKED_ROWS + KEYS_AT_ONCE, np.int16),
         stack=np.empty((n_rows + 1, 5), np.int32),
