@@ -384,7 +384,7 @@ def test_rows_reach_their_leaves_whatever_the_table_s_shape(shape, order):
         assert next(forest.reached(probes))[1].tolist() == expected
 
 
-@oracle_for("forest.predictor", "_key _fill_keys _rank_keys _double_keys _sweep")
+@oracle_for("forest.predictor", "_key _fill_keys _rank_keys _sweep")
 @given(seed=seeds, dtype=st.sampled_from(["f4", "f8"]), order=st.sampled_from("CF"))
 def test_rows_reach_the_leaf_that_the_thresholds_say(seed, dtype, order):
     rng = np.random.default_rng(seed)

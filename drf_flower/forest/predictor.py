@@ -177,25 +177,25 @@ def _rank_keys(
                 keys[feature, row] = ranks[row]
 
 
-@kernel
 def _double_keys(keys: Array, n_columns: int) -> None:
     """Hold each column twice: for splits that send missing values right, and left."""
-    for column in range(n_columns - 1, -1, -1):
-        own, right, left = keys[column], keys[2 * column], keys[2 * column + 1]
-        for row in range(len(own)):
-            key = own[row]
-            right[row], left[row] = key, -key if key == _MISSING_KEY else key
+    right, left = keys[: 2 * n_columns : 2], keys[1 : 2 * n_columns : 2]
+    right[:] = keys[:n_columns]
+    # With all its bits flipped, the missing key is the lowest.
+    np.bitwise_xor(right, (right == _MISSING_KEY) * _int32(-1), out=left)
 
 
 @inlined
-def _sweep(split: Any, place: int, column: Array, places: Array) -> Any:
-    """Move the rows at `place` to the children of its `split`. Returns how many go right."""
+def _sweep(splits: Array, place: int, column: Array, places: Array) -> Any:
+    """Move the rows at `place` to the children of its split. Returns how many go right."""
     # All in 32 bits, so that a vector holds as many rows as it can.
-    here, key, n_right = _int32(place), split.key, _int32(0)
-    left, right = split.children[0], split.children[1]
+    split, here, past_last, n_right = splits[place], _int32(place), _int32(len(splits)), _int32(0)
+    key, left, right = split.key, split.children[0], split.children[1]
     for row in range(len(places)):
         is_here, goes_right = places[row] == here, column[row] > key
-        places[row] = (right if goes_right else left) if is_here else places[row]
+        # The `min` changes no place. It keeps LLVM from masked stores, which are slow on many AMDs.
+        elsewhere = min(places[row], past_last)
+        places[row] = (right if goes_right else left) if is_here else elsewhere
         n_right = _int32(n_right + (is_here & goes_right))
     return n_right
 
@@ -234,7 +234,7 @@ def _walk_tile(
             n_stacked -= 2
             place, n_here = rows[n_stacked], rows[n_stacked + 1]
             split = splits[place]
-            n_right = _sweep(split, place, keys[unsigned(split.feature) >> shift], places)
+            n_right = _sweep(splits, place, keys[unsigned(split.feature) >> shift], places)
             for side in range(2):
                 n_there = n_right if side else n_here - n_right
                 if n_there >= crowd and split.children[side] >= 0:
@@ -249,7 +249,7 @@ def _walk_tile(
         while n_walking:
             n_stepping, n_walking = n_walking, 0
             for at in range(n_stepping):
-                row = rows[at]
+                row = rows[unsigned(at)]
                 split = splits[unsigned(places[row])]
                 key = keys[unsigned(split.feature) >> shift, row]
                 child = split.children[unsigned(key > split.key)]
