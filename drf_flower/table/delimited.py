@@ -109,9 +109,7 @@ class TextSource(Source):
         types = {
             str(i): pa.float64() if i in numbers else pa.string() for i in range(len(self.names))
         }
-        data = pa.py_buffer(text.encode())
-        owned = pa.allocate_buffer(len(data))
-        pa.FixedSizeBufferWriter(owned).write(data)
+        owned = pa.scalar(text, pa.large_string()).as_buffer()
         with suppress(pa.ArrowInvalid):
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(owned),
