@@ -240,7 +240,7 @@ def _walk_tile(
                 if n_there >= crowd and split.children[side] >= 0:
                     rows[n_stacked], rows[n_stacked + 1] = split.children[side], n_there
                     n_stacked += 2
-        n_walking = 0
+        n_walking = 0  # from here, `rows` lists those that are not yet in a leaf
         for row in range(n_rows):
             # Steps jump about in the tree, so the processor cannot tell what to load ahead.
             prefetch(splits, min(row * _SPLITS_PER_LINE, len(splits)))
