@@ -28,7 +28,6 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from drf_flower.compiled.fingerprint import fingerprint
-from drf_flower.compiled.inlining import InliningCompiler
 from drf_flower.compiled.interpreted import interpret
 
 Array = NDArray[Any]
@@ -94,7 +93,7 @@ def kernel(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """Compile `function` into each kernel that calls it. Python cannot call it."""
     options = {"forceinline": True, "no_cpython_wrapper": True, **_OPTIONS}
-    return cast(Function, numba.njit(pipeline_class=InliningCompiler, **options)(function))
+    return cast(Function, numba.njit(**options)(function))
 
 
 @functools.cache

@@ -10,10 +10,8 @@ from typing import Any
 import numba
 import numpy as np
 
-# They hold the compiler's options and the machine operations, which every kernel depends on.
-_COMPILER_SOURCE = b"".join(
-    Path(__file__).with_name(name).read_bytes() for name in ("__init__.py", "inlining.py")
-)
+# It holds the compiler's options and the machine operations, which every kernel depends on.
+_COMPILER_SOURCE = Path(__file__).with_name("__init__.py").read_bytes()
 _BIT_OPERATIONS_SOURCE = Path(__file__).with_name("bits.py").read_bytes()
 
 
