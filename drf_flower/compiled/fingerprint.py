@@ -10,9 +10,8 @@ from typing import Any
 import numba
 import numpy as np
 
-# It holds the compiler's options and the machine operations, which every kernel depends on.
-_COMPILER_SOURCE = Path(__file__).with_name("__init__.py").read_bytes()
-_BIT_OPERATIONS_SOURCE = Path(__file__).with_name("bits.py").read_bytes()
+# This package holds the compiler's options and the machine operations, which any kernel may use.
+_COMPILER_SOURCE = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def _code_within(code: CodeType) -> Iterator[CodeType]:
@@ -48,8 +47,6 @@ def _ingredients(value: Any, seen: set[Any]) -> Iterator[bytes]:
         yield repr(value).encode()
     elif isinstance(value, np.ndarray):
         yield value.tobytes()
-    elif getattr(value, "__module__", None) == "drf_flower.compiled.bits":
-        yield _BIT_OPERATIONS_SOURCE
 
 
 def fingerprint(dispatcher: Any) -> int:
