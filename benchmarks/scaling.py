@@ -103,7 +103,7 @@ def main(given):
     print_table(
         ["On 2 ranks", "Measured", "Two unconnected jobs", "Target"],
         [
-            ["Times faster than scikit-learn subforests", peer / two, "", "8"],
+            ["Times faster than scikit-learn subforests", peer / two, "", "10"],
             ["Strong speed-up", one / two, one / pair, "1.9, or 95% of the unconnected jobs"],
             ["Weak efficiency", alone / two, alone / pair, "0.96, or 98% of the unconnected jobs"],
         ],

@@ -35,7 +35,7 @@ N_SPLITS, MOST_ROWS = 5, 3000  # scikit-survival needs minutes and gigabytes for
 RANGER = """
 rows <- read.csv(commandArgs(TRUE)[1])
 seconds <- replicate(as.integer(commandArgs(TRUE)[2]), system.time(ranger::ranger(
-    survival::Surv(time, event) ~ ., rows, num.trees = 100, min.bucket = 3, oob.error = FALSE,
+    survival::Surv(time, event) ~ ., rows, num.trees = 100, min.node.size = 3, oob.error = FALSE,
     num.threads = 1, verbose = FALSE))[["elapsed"]])
 cat(min(seconds))
 """

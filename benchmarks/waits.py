@@ -41,7 +41,13 @@ def sites_of(X, y, n_sites):
 
 def beside(what, ours, peer_name, peer, **timing):
     own, other = fastest(ours, **timing)[0], fastest(peer, **timing)[0]
-    return what, f"{own * 1000:,.1f}", peer_name, f"{other * 1000:,.1f}", f"{other / own:.1f}x"
+    return (
+        what,
+        f"{own * 1000:,.1f}",
+        peer_name,
+        f"{other * 1000:,.1f}",
+        f"{other / own:.{1 + (other < own)}f}x",
+    )
 
 
 def models(folder):
@@ -124,7 +130,7 @@ def growth():
         def cost(n_rows=10_000, n_sites=20, n_trees=10, method=method, private=private):
             sites = sites_of(X[:n_rows], y[:n_rows], n_sites)
             run = partial(federate, sites, method, **private or {"n_estimators": n_trees})
-            seconds = fastest(run, repeats=2)[0]
+            seconds = fastest(run, repeats=2, patience=np.inf)[0]  # the first may compile
             tracemalloc.start()
             run()
             peak = tracemalloc.get_traced_memory()[1]

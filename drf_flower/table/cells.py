@@ -126,7 +126,8 @@ def are_words(values: pa.ChunkedArray) -> bool:
 
     It is far quicker than `infer_kind`, for which Arrow compiles every pattern anew.
     """
-    others = f"({_COMPARISON})?{NUMBER_LIKE}", _TRUTH, _DURATION, _PLAIN_DATE, *_DATE.values()
+    number = f"(?>{_COMPARISON})?{NUMBER_LIKE}"  # atomic, or a run of spaces takes quadratic time
+    others = number, _TRUTH, _DURATION, _PLAIN_DATE, *_DATE.values()
     is_other = re.compile("|".join(others), re.ASCII).fullmatch
     texts = [text for text in without_placeholders(values).to_pylist() if text is not None]
     return bool(texts) and not any(map(is_other, texts)) and plain_numbers(values) is None
