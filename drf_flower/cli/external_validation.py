@@ -25,7 +25,7 @@ from drf_flower.schema import Schema
 from drf_flower.site_data import read_for_study
 from drf_flower.study import Study
 from drf_flower.table.encoding import encode, in_schema_order
-from drf_flower.table.files import ParsedTable, column_names, read_table
+from drf_flower.table.files import ParsedTable, column_names, count_notes, read_table
 from drf_flower.table.reading import Kind, Reading, fold, parse_reading
 from drf_flower.table.unknown import refuse_unknown_columns
 
@@ -71,7 +71,7 @@ def _results(forest: Forest, path: Path, table: ParsedTable, people: Array | Non
     schema = forest.schema
     values, targets = encode(schema, table.X), _targets(schema, table.y, path)
     refuse_unknown_columns(schema, in_schema_order(schema, table.X, "the model"), values, ())
-    unknown = [f"{what}: {n:,}." for what, n in count_unknown(schema, table, values).items() if n]
+    unknown = count_notes(count_unknown(schema, table, values))
     described = with_codes(schema, values)
     evaluation = Evaluation(
         schema.task.tally(forest.outputs(values, n_jobs=-1), targets, people=people),

@@ -23,7 +23,7 @@ from drf_flower.forest.model import Forest
 from drf_flower.schema import Schema
 from drf_flower.table.columns import as_text
 from drf_flower.table.encoding import encode
-from drf_flower.table.files import ParsedTable, read_blocks
+from drf_flower.table.files import ParsedTable, count_notes, read_blocks
 from drf_flower.table.inert import inert
 from drf_flower.table.reading import Reading
 
@@ -96,7 +96,7 @@ def write_predictions(
         column.name for column in schema.columns if column.optional and column.name not in kinds
     ]
     notes += [f"Optional column {name!r} is absent: it counts as missing." for name in absent]
-    return block.notes + notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+    return block.notes + notes + count_notes(counts)
 
 
 @contextmanager

@@ -56,8 +56,7 @@ def _noised(
 
     # The question is the model, never its outputs: that two models get one answer would show
     # that no row lies where they differ.
-    bare = replace(forest, federation=None, grown_with=None, residuals=None)
-    model = pack(replace(request, forest=bare))
+    model = pack(replace(request, forest=forest.without_records()))
     question = guard.digest(model.header, *model.arrays, guard.values, guard.targets)
     answer = guard.allowance.evaluation(question, draw)
     return msgspec.json.decode(answer, type=Evaluation[tally_type])

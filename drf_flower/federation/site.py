@@ -41,7 +41,7 @@ from drf_flower.federation.renaming import Renaming
 from drf_flower.federation.run import log
 from drf_flower.federation.scoring import Scores, score_held_out, score_out_of_bag
 from drf_flower.federation.site_rows import Sampled, SiteRows
-from drf_flower.federation.site_table import SiteTable, people_by_any_sign, rounded_up
+from drf_flower.federation.site_table import SiteTable, people_by_any_sign
 from drf_flower.federation.spending import OwnPrivacy
 from drf_flower.federation.summing import Summing, require_enough_sites
 from drf_flower.forest.model import Forest
@@ -121,8 +121,7 @@ def read_ask(packet: Packet, registry: Registry) -> Ask[Any]:
 
 def _hash_of_model(forest: Forest) -> bytes:
     """Of all that shapes a prediction. The coordinator adds the records of the run."""
-    bare = replace(forest, federation=None, grown_with=None, residuals=None)
-    return secure_sums.extended(b"", pack(bare))
+    return secure_sums.extended(b"", pack(forest.without_records()))
 
 
 def _find(name: str, registry: Registry) -> Method:
@@ -351,9 +350,7 @@ class Site:
         if self._private.handles(ask):
             described = self._private.describe(ask, methods, state.spent)
         elif self.approval:  # the study has the columns and classes
-            n_rows = len(self.table.table)
-            n_rows = rounded_up(n_rows) if self.policy.screens else n_rows
-            described = Description((), (), True, n_rows, self.policy.leaf_floor)
+            described = Description((), (), True, self.table.told_rows, self.policy.leaf_floor)
         else:
             task = find_task(ask.request.task)
             described = replace(self.table.describe(task), reading=self.reading)

@@ -48,7 +48,7 @@ def split_off_people(table: Any, group: str | None) -> tuple[Any, Array | None]:
     return table, people
 
 
-def rounded_up(n_rows: int) -> int:
+def _rounded_up(n_rows: int) -> int:
     """`n_rows` to two digits and to whole tens, so that one row more or less seldom shows."""
     step = 10 ** max(1, len(str(n_rows)) - 2)
     return int(min(-(-n_rows // step) * step, MAX_ROWS))
@@ -168,6 +168,11 @@ class SiteTable:
             return bound.classes
         return tuple(bound.classes[at] for at in self._common(bound.encode(self.y), bound.width))
 
+    @property
+    def told_rows(self) -> int:
+        """The number of rows, as the site may tell it."""
+        return _rounded_up(len(self.table)) if self.policy.screens else len(self.table)
+
     def describe(self, task: type[Task]) -> Description:
         """What the site says at the start of a run of `task`. It names nothing under its floor."""
         if self.withheld:
@@ -176,12 +181,11 @@ class SiteTable:
         if self.found_group:
             message = "Site %s takes rows with the same %r for one person's. group= changes that."
             remarks.warning(message, self.name, self.found_group)
-        n_rows = len(self.table)
         return Description(
             columns=self.described.columns,
             classes=self._classes(task),
             named=self.described.named,
-            rows=rounded_up(n_rows) if self.policy.screens else n_rows,
+            rows=self.told_rows,
             leaf_floor=self.policy.leaf_floor,
             blank=self._blank,
             withheld=self.withheld,

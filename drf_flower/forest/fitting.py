@@ -162,7 +162,7 @@ def fit_forest(
         predictions = _mean_of_known([left_out[index] for index in indices])
     grid, scored = ResidualGrid(trees.leaves.values), ~np.isnan(predictions)
     counts = grid.count(predictions[scored], targets[watched[scored]])
-    return Fitted(forest.with_residuals(grid.residuals(counts)), known)
+    return Fitted(replace(forest, residuals=grid.residuals(counts)), known)
 
 
 def _with_vote_weights(

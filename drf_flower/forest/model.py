@@ -91,11 +91,9 @@ class Forest(msgspec.Struct, frozen=True, eq=False, dict=True, forbid_unknown_fi
         combiner = schema.task.combiners[0]
         return cls(schema, trees, combiner, federation=federation, grown_with=grown_with)
 
-    def with_residuals(self, residuals: Residuals | None) -> Self:
-        """The same forest with these `residuals`. Its trees are not packed again."""
-        forest = replace(self, residuals=residuals)
-        vars(forest).update(vars(self))
-        return forest
+    def without_records(self) -> Self:
+        """Only what shapes a prediction, without the records of how it was trained and did."""
+        return replace(self, federation=None, grown_with=None, residuals=None)
 
     @property
     def has_shares(self) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from drf_flower.checks import require, within
 from drf_flower.compiled import Array
 from drf_flower.packet import Floats
+from drf_flower.tasks.rounding import merged_starts
 
 _MOST_BANDS = 8
 _BAND_ROWS = 500  # enough to place a band's outer quantiles
@@ -77,11 +78,7 @@ class ResidualGrid:
     def residuals(self, counts: Array, floor: int = 1) -> Residuals | None:
         """The table for these `counts`, if any. `floor` rows lie beyond each quantile."""
         by_band = counts.reshape(_MOST_BANDS, -1).astype(np.int64)
-        sizes, starts, since = by_band.sum(axis=1), [0], 0
-        for band in range(1, _MOST_BANDS):
-            since += sizes[band - 1]
-            if min(since, sizes[band:].sum()) >= _BAND_ROWS:
-                starts, since = [*starts, band], 0
+        starts = merged_starts(by_band.sum(axis=1), _BAND_ROWS)
         by_band = np.add.reduceat(by_band, starts)
         fewest = by_band.sum(axis=1).min()
         levels = _LEVELS[np.minimum(_LEVELS, 1 - _LEVELS) * (fewest + 1) >= floor - 1e-9]

@@ -140,11 +140,15 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         noised = any("noised" in method.summary() for method in self.methods.values())
         return list(dict.fromkeys([NOISED_NOTE] * noised + notes))
 
+    def leading_metrics(self) -> list[str]:
+        """Those of the subject, or else of the first method that was scored."""
+        tallies = (method.counts for method in (self.subject()[1], *self.methods.values()))
+        return next((tally.leading_metrics() for tally in tallies if tally), [])
+
     def comparison(self) -> Table:
         """The methods side by side, with the metrics that suit the rows first."""
         summaries = {name: method.summary() for name, method in self.methods.items()}
-        tallies = (method.counts for method in (self.subject()[1], *self.methods.values()))
-        leading = next((tally.leading_metrics() for tally in tallies if tally), [])
+        leading = self.leading_metrics()
         headings = {key: METRIC_NAMES[key] for key in (*leading, *METRIC_NAMES) if key in _COMPARED}
         headings |= {
             "epsilon": "ε",

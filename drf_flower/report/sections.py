@@ -138,8 +138,7 @@ def _methods(results: Results) -> Section | None:
         return None
     items: list[Any] = [results.comparison()]
     summaries = {name: method.summary() for name, method in results.methods.items()}
-    counted = (method.counts for method in (results.subject()[1], *results.methods.values()))
-    for key in next((tally.leading_metrics()[:1] for tally in counted if tally), []):
+    for key in results.leading_metrics()[:1]:
         scored = {name: summary for name, summary in summaries.items() if key in summary}
         intervals = {
             name: s[f"{key}_interval"] for name, s in scored.items() if f"{key}_interval" in s

@@ -49,7 +49,7 @@ class ParsedTable(msgspec.Struct, frozen=True):
 
 
 def count_notes(counts: Mapping[str, int]) -> list[str]:
-    """A note for each of a ParsedTable's `counts` that is not zero."""
+    """A note for each of the `counts`, by reason, that is not zero."""
     return [f"{what}: {count:,}." for what, count in counts.items() if count]
 
 

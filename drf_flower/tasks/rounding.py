@@ -72,6 +72,16 @@ def group_starts(n_people: int, n_groups: int) -> Array:
     return np.arange(n_groups + 1) * n_people // n_groups
 
 
+def merged_starts(sizes: Array, least: int) -> list[int]:
+    """Where stretches of neighbouring `sizes` start, so that each holds `least`, if all do."""
+    starts, held = [0], 0
+    for at in range(1, len(sizes)):
+        held += sizes[at - 1]
+        if min(held, sizes[at:].sum()) >= least:
+            starts, held = [*starts, at], 0
+    return starts
+
+
 def means_and_spreads(values: Array, starts: Array) -> tuple[Array, Array]:
     """The mean and standard deviation of `values` from each of `starts` to the next."""
     sizes = np.diff(starts)

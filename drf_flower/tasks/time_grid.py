@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from drf_flower.compiled import Array
-from drf_flower.tasks.rounding import group_starts, means_and_spreads, to_digits
+from drf_flower.tasks.rounding import group_starts, means_and_spreads, merged_starts, to_digits
 from drf_flower.tasks.time_to_event import times_and_events
 
 MOST_TIMES, MOST_GUARDED_TIMES = 64, 32
@@ -83,11 +83,8 @@ def merge_cells(sizes: Array, floor: int) -> Array:
     """
     merged = np.arange(len(sizes))
     for kind in (0, 1) if floor > 1 else ():
-        counts, starts, held = sizes[kind::2], [0], 0
-        for at, count in enumerate(counts[:-1].tolist()):
-            held += count
-            if held >= floor and counts[at + 1 :].sum() >= floor:
-                starts, held = [*starts, at + 1], 0
+        counts = sizes[kind::2]
+        starts = merged_starts(counts, floor)
         people = np.add.reduceat(counts, starts)
         means = np.add.reduceat(counts * np.arange(len(counts)), starts) / np.maximum(people, 1)
         # Too few in all to have a time of their own count as at risk in no interval.
