@@ -60,10 +60,10 @@ class ClassTally(Tally, frozen=True, kw_only=True):
         small = (np.bincount(truth.astype(np.intp), minlength=width) < floor)[truth.astype(np.intp)]
         return np.asarray(~small | (np.count_nonzero(small) >= floor))
 
-    def _losses(self, outputs: Array, truth: Array) -> Array:
+    def _squared_errors(self, outputs: Array, truth: Array) -> Array:
         return brier_scores(outputs, truth)
 
-    def _own_fields(self, outputs: Array, truth: Array) -> dict[str, Any]:
+    def _own_fields(self, outputs: Array, truth: Array, errors: Array) -> dict[str, Any]:
         width, rows, step = len(self.class_rows), self.rows, self.step
         truth, predicted = truth.astype(np.intp), outputs.argmax(axis=1)
         sizes, wrong = np.bincount(truth, minlength=width), predicted != truth

@@ -32,13 +32,13 @@ class ErrorTally(Tally, frozen=True):
     truth_spread: float = 0.0
     moments: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
 
-    def _losses(self, outputs: Array, truth: Array) -> Array:
+    def _squared_errors(self, outputs: Array, truth: Array) -> Array:
         return np.asarray((outputs - truth) ** 2)
 
-    def _own_fields(self, outputs: Array, truth: Array) -> dict[str, Any]:
-        mean, losses = float(truth.mean()), self._losses(outputs, truth)
+    def _own_fields(self, outputs: Array, truth: Array, errors: Array) -> dict[str, Any]:
+        mean = float(truth.mean())
         d = truth - mean
-        moments = [float(terms.mean()) for terms in (d**3, d**4, losses * d, losses * d**2)]
+        moments = [float(terms.mean()) for terms in (d**3, d**4, errors * d, errors * d**2)]
         if self.step > 1:
             mean = to_within(mean, (float(d.std()) or abs(mean)) / math.sqrt(self.rows) / 2)
             moments = list(map(to_digits, moments))

@@ -89,36 +89,29 @@ class SurvivalTally(Tally, frozen=True, kw_only=True):
         events = times_and_events(truth)[1].astype(np.intp)
         return np.asarray(np.bincount(events, minlength=2)[events] >= floor)
 
-    def _brier_scores(self, outputs: Array, truth: Array) -> tuple[Array, Array]:
-        """A mask of the score times that enough rows outlast, and each row's score at those."""
+    def _squared_errors(self, outputs: Array, truth: Array) -> Array:
+        """Rows × times: Brier scores at the first `score_times`, while enough rows outlast them."""
         times, events = times_and_events(truth)
-        at = self.score_times
-        reached = np.count_nonzero(times[:, None] > at, axis=0) >= max(
-            GUARDED_FLOOR, self.step, len(times) / 20
-        )
-        at = at[reached]
+        outlasting = np.count_nonzero(times[:, None] > self.score_times, axis=0)
+        at = self.score_times[outlasting >= max(GUARDED_FLOOR, self.step, len(times) / 20)]
         # An event comes before a censoring at the same time, and so is not at risk of it.
         ends = np.where(events, np.nextafter(times, -1), times)
         followed = kaplan_meier(ends, ~events, np.ones(len(times)), np.append(at, ends))[0]
         free = free_at(np.array(self.grid), outputs[:, 1:], at)
         if_ended = (events / np.maximum(followed[len(at) :], 1e-9))[:, None] * free**2
-        return reached, np.where(
-            times[:, None] > at, (1 - free) ** 2 / followed[: len(at)], if_ended
-        )
+        if_lasting = (1 - free) ** 2 / followed[: len(at)]
+        return np.asarray(np.where(times[:, None] > at, if_lasting, if_ended))
 
-    def _losses(self, outputs: Array, truth: Array) -> Array:
-        reached, scores = self._brier_scores(outputs, truth)
-        at = self.score_times[reached]
+    def _losses(self, errors: Array) -> Array:
+        at = self.score_times[: errors.shape[1]]
         if len(at) < 2:
-            return np.asarray(scores.sum(axis=1))
-        return np.asarray(np.trapezoid(scores, at) / (at[-1] - at[0]))
+            return np.asarray(errors.sum(axis=1))
+        return np.asarray(np.trapezoid(errors, at) / (at[-1] - at[0]))
 
-    def _own_fields(self, outputs: Array, truth: Array) -> dict[str, Any]:
-        (reached, scores), sums = (
-            self._brier_scores(outputs, truth),
-            np.zeros(len(self.score_times)),
-        )
-        sums[reached] = [self._sums(column)[0] for column in scores.T]
+    def _own_fields(self, outputs: Array, truth: Array, errors: Array) -> dict[str, Any]:
+        sums = np.zeros(len(self.score_times))
+        reached = np.arange(len(sums)) < errors.shape[1]
+        sums[reached] = [self._sums(column)[0] for column in errors.T]
         times, events = times_and_events(truth)
         free = free_at(np.array(self.grid), outputs[:, 1:], np.array([self.horizon]))[:, 0]
         columns = np.array([times, outputs[:, 0], log_odds(1 - free)])

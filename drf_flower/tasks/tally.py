@@ -71,17 +71,19 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         if len(targets) < floor:
             return self
         tally = replace(self, rows=rows, step=floor)
-        losses = tally._losses(scores, targets)
-        gains = None if other is None else tally._losses(other[kept], targets) - losses
+        errors = tally._squared_errors(scores, targets)
+        losses, gain = tally._losses(errors), None
+        if other is not None:
+            gain = tally._sums(tally._losses(tally._squared_errors(other[kept], targets)) - losses)
         loss, loss_squares = tally._sums(losses)
         sizes = np.zeros(0, int) if people is None else np.bincount(people)
         return replace(
             tally,
             loss=loss,
             loss_squares=loss_squares,
-            gain=None if gains is None else tally._sums(gains),
+            gain=gain,
             repeats=int(sizes @ (sizes - 1)),
-            **tally._own_fields(scores, targets),
+            **tally._own_fields(scores, targets, errors),
         )
 
     def reportable(self, truth: Array, floor: int) -> Array:
@@ -94,11 +96,16 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
             return rounded_sums(values, self.rows)
         return float(values.sum()), float(np.square(values).sum())
 
-    def _losses(self, outputs: Array, truth: Array) -> Array:
+    def _squared_errors(self, outputs: Array, truth: Array) -> Array:
+        """One for each row, or several, such as one at each of some times."""
         raise NotImplementedError
 
-    def _own_fields(self, outputs: Array, truth: Array) -> dict[str, Any]:
-        """The subclass's fields, once `rows` and `step` are set."""
+    def _losses(self, errors: Array) -> Array:
+        """Each row's loss, from its squared `errors`."""
+        return errors
+
+    def _own_fields(self, outputs: Array, truth: Array, errors: Array) -> dict[str, Any]:
+        """The subclass's fields, once `rows` and `step` are set. The `errors` are squared."""
         raise NotImplementedError
 
     @classmethod
