@@ -231,6 +231,32 @@ def test_doubtful_categories_are_noted(read):
     assert "'b' holds categories: some differ only in letter case" in notes
 
 
+@pytest.mark.parametrize(
+    ("one", "other", "noted"),
+    [
+        ("\uff21\uff22\u30001", "AB 1", True),
+        ("\uff41", "A", True),
+        ("\uff21", "B", False),
+        ("cafe\u0301", "caf\xe9", False),  # which are one category
+    ],
+)
+def test_a_category_that_is_also_written_in_full_width_is_noted(read, one, other, noted):
+    note = "Column 'a' holds categories: some differ only in full-width characters."
+    assert read(f"a,b\n{one},1\n{other},2\n").notes == [note] * noted
+
+
+@pytest.mark.parametrize("day", ["2024-03-25", "25/03/2024", "25 Mar 2024"])
+def test_a_zone_named_by_its_offset_is_ahead_of_utc(read, day):
+    zones = ["+02:00", " UTC+02:00", " GMT+2", " GMT+0200", " UTC-05:30", " UTC"]
+    times = read("a,b\n" + "".join(f"{day} 10:30{zone},1\n" for zone in zones)).X["a"]
+    assert times.dt.strftime("%H:%M").tolist() == [*["08:30"] * 4, "16:00", "10:30"]
+
+
+def test_a_missing_marker_may_be_a_limit(read):
+    table = read("a,age>=65\n<=5,9\n>=90,1\n7,0\n", missing=["a=<=5", ">=90", "age>=65=9"])
+    np.testing.assert_array_equal(table.X, [[np.nan, np.nan], [np.nan, 1], [7, 0]])
+
+
 def test_blocks_agree_on_kinds_and_with_the_whole_table(save, small_blocks):
     path = save("a,b,c\n" + "1,,\n" * 30 + '2,"x\ny",\n' * 30 + "3,a,\n")
     blocks = list(read_blocks(path))

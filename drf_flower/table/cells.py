@@ -26,6 +26,9 @@ MISSING_BUT_NA = [marker for marker in MISSING if marker != "NA"]  # NA is also 
 # These can be categories, so they mean "missing" only among numbers and dates.
 _PLACEHOLDERS = pa.array(["-", "--", "–", "—", ".", "none", "na", "n/a", "nan", "nat", "null"])
 
+# From the full-width characters that East Asian keyboards type, to their ASCII twins.
+_TO_ASCII_WIDTH = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x3000: 0x20}
+
 _SPACES = " \u00a0\u202f'\u2019"  # between thousands
 _SYMBOLS = "$€£¥% \u00a0"
 NUMBER_LIKE = (
@@ -149,13 +152,17 @@ def are_class_names(cells: pa.ChunkedArray) -> bool:
 
 
 def doubt(cells: pa.ChunkedArray) -> str | None:
-    """Why `cells`, read as categories, may not be what their writer meant; or None."""
-    values = cells.unique().drop_null().cast(pa.string())
-    if not is_typed(cells) and _are_padded_codes(cells):
+    """Why text `cells`, read as categories, may not be what their writer meant; or None."""
+    values = cells.unique().drop_null()
+    if _are_padded_codes(cells):
         return "leading zeros mark them as codes"
     values = values.filter(pc.invert(pc.is_in(pc.utf8_lower(values), pa.array(TRUTHS))))
     if len(pc.utf8_lower(pc.utf8_rtrim(values, ".")).unique()) < len(values):
         return "some differ only in letter case or a full stop"
+    if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
+        texts = set(map(composed, values.to_pylist()))
+        if len({text.translate(_TO_ASCII_WIDTH).lower() for text in texts}) < len(texts):
+            return "some differ only in full-width characters"
     with_unit = rf"({NUMBER_LIKE})( ?[\pL°/]{{1,6}})?"
     if len(values) > 2 and pc.mean(_matches(values, with_unit)).as_py() > 0.3:
         return "many look like numbers"
@@ -234,6 +241,8 @@ def to_dates(cells: pa.ChunkedArray, order: str) -> NDArray[np.datetime64]:
     text = pc.if_else(_matches(text, f"{_PLAIN_DATE}|{_DATE[order]}"), text, None)
     iso = r"\3-\2-\1\4" if order == "dmy" else r"\3-\1-\2\4"
     text = pc.replace_substring_regex(text, f"^{_DATE[order]}$", iso)
+    # pandas would read UTC+2 as POSIX does, as two hours behind UTC.
+    text = pc.replace_substring_regex(text, r"\s*(?:UTC|GMT)\s*([-+]\d)", r"\1")
     last_century = f"[{FIRST_SHORT_YEAR // 10 % 10}-9]\\d"
     for years, century in ((last_century, "19"), (r"\d\d", "20")):
         text = pc.replace_substring_regex(text, rf"^({years})-(\d)", rf"{century}\1-\2")

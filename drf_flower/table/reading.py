@@ -1,5 +1,6 @@
 """The options that say how a file is read."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -137,7 +138,9 @@ def _given(items: Iterable[str]) -> list[str]:
 def _markers_by_column(items: list[str]) -> dict[str, list[str]]:
     markers: dict[str, list[str]] = {}
     for item in items:
-        column, _, marker = item.rpartition("=")
+        # The last "=" splits, unless it is part of a marker such as "<=5".
+        named = re.fullmatch("(.*)(?<![<>])=(.*)", item, re.DOTALL)
+        column, marker = named.groups() if named else ("", item)
         markers.setdefault(column.strip() or "*", []).append(marker.strip())
     return markers
 
