@@ -105,6 +105,21 @@ def test_the_choice_follows_validation_rows_and_never_test_rows(wine):
     assert compare(misled, forests, plan, Results(title="")).chosen == "shifted"
 
 
+def test_a_site_without_events_is_scored_but_has_no_forest_of_its_own(wine):
+    X = wine[0][["alcohol"]]
+    sites = {
+        name: (X, pd.DataFrame({"time": X.alcohol, "event": event}))
+        for name, event in (("ill", True), ("well", False))
+    }
+    split = Split.of_sites(sites, "survival", 0)
+    plan = Study.of("all", task="survival", random_state=0, n_estimators=5)
+    found = compare(split, {"all": fit_alone(split.all_train, plan)}, plan, Results(title=""))
+    ill, well = found.methods["all"].evaluations.values()
+    assert well.own is None and well.federated.rows == len(split.test["well"][1])
+    assert ill.own.metrics()["c_index"] > 0.9
+    assert found.notes[1].startswith("Site well has no forest of its own")
+
+
 def test_loss_decides_only_between_forests_of_like_accuracy(wine, monkeypatch):
     split = dealt(wine, "uniform")
     rows = len(split.validation[1])

@@ -5,9 +5,7 @@ from msgspec.structs import replace
 
 from drf_flower.evaluation.split import Pair, Split, pool
 from drf_flower.federation.people import one_row_each
-from drf_flower.forest.estimators import (
-    new_estimator,
-)
+from drf_flower.forest.estimators import new_estimator
 from drf_flower.forest.given_samples import grow_on_samples
 from drf_flower.forest.model import Forest
 from drf_flower.methods.joint.coordinator import start_of

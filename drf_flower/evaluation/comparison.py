@@ -60,6 +60,21 @@ def alone(split: Split, forest: Forest) -> MethodResult:
     return replace(tested(split, forest), training=None)
 
 
+def _own_forests(split: Split, study: Study) -> tuple[dict[str, Forest], list[str]]:
+    """Each site's own forest, and a note for each site whose rows can teach none."""
+    forests, notes = {}, []
+    for site, (X, y) in split.train.items():
+        if not len(y):
+            continue
+        try:
+            split.target.check_targets(split.target.encode(y))
+        except ValueError as error:
+            notes.append(f"Site {site} has no forest of its own: in its training rows {error}.")
+        else:
+            forests[site] = fit_alone((X, y), study)
+    return forests, notes
+
+
 def compare(
     split: Split,
     forests: Mapping[str, Forest],
@@ -76,10 +91,9 @@ def compare(
         results: What is known of the run, to which the scores are added.
         site_forests: Each site's own forest. By default they are grown here.
     """
+    lacking: list[str] = []
     if site_forests is None:
-        site_forests = {
-            site: fit_alone(rows, study) for site, rows in split.train.items() if len(rows[1])
-        }
+        site_forests, lacking = _own_forests(split, study)
     chosen, best_site = best(split, forests), best(split, site_forests)
     methods = {name: tested(split, forest) for name, forest in forests.items()}
     model, (X, _) = forests[chosen], split.all_train
@@ -114,7 +128,7 @@ def compare(
         f"{len(split.validation[1]):,} validation rows, and all are scored on "
         f"{len(split.all_test[1]):,} test rows."
     )
-    notes = [choice, *results.notes]
+    notes = [choice, *lacking, *results.notes]
     return replace(
         results,
         methods=methods,
