@@ -137,13 +137,21 @@ def test_cells_of_several_runs_make_one_heat_map(tmp_path):
     assert heat_map.values[1][0] == skewed["global_metrics"]["accuracy"]
 
 
-@pytest.mark.parametrize(("name", "gains"), [("strong", [1.6, 0.4]), ("weak", [6.4, 1.6])])
-def test_the_report_computes_speed_up_and_efficiency(tmp_path, name, gains):
+@pytest.mark.parametrize(
+    ("name", "trees_a_rank", "gains"),
+    [
+        ("strong", False, [1.6, 0.4]),
+        ("weak", True, [6.4, 1.6]),
+        ("weak --sites 4", False, [1.6, 0.4]),
+    ],
+)
+def test_the_report_computes_speed_up_and_efficiency(tmp_path, name, trees_a_rank, gains):
     result = run(f"{name} {SMALL} --trees 2", tmp_path / "1")
     for folder, n_ranks, seconds, resumed in (("1", 1, 8, 0), ("4", 4, 5, 0), ("again", 4, 1, 1)):
         ranks = [{"host": "", "threads": 1, "phases": {"grow": {"seconds": seconds}}}] * n_ranks
         (tmp_path / folder).mkdir(exist_ok=True)
-        changed = result | {"ranks": ranks, "resumed_trees": resumed}
+        trees = result["trees"] * (n_ranks if trees_a_rank else 1)
+        changed = result | {"ranks": ranks, "resumed_trees": resumed, "trees": trees}
         (tmp_path / folder / "results.json").write_text(json.dumps(changed))
     assert report_folder(tmp_path).figures[0].rows[1][4:7] == pytest.approx([5, *gains])
 
@@ -274,6 +282,7 @@ def test_a_checkpoint_of_other_settings_data_or_version_is_refused(tmp_path, mon
         (f"laws {SMALL} --steps 12", "--steps"),
         (f"imbalance {SMALL} --mu-data -1", "mu must be"),
         ("imbalance --file t.csv --target y --mu-data 2", "only --mu-partition"),
+        ("imbalance --file t.csv --time t --event e", "imbalance needs classes"),
         ("strong --file absent.csv --target y", "no such file"),
         ("strong --samples 4 --features 30 --sites 4 --data partitioned", "gets no rows"),
     ],

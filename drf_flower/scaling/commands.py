@@ -32,7 +32,7 @@ _ANY_DATA = {"data_mode": "shared", "task": None}
 # Each experiment's help, and the options of its own with their defaults, which are the paper's.
 _EXPERIMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "strong": ("Grow --trees trees in all, spread over the ranks.", _ANY_DATA),
-    "weak": ("Grow --trees trees on each rank.", _ANY_DATA),
+    "weak": ("Grow --trees trees for each site, by default one a rank.", _ANY_DATA),
     "laws": (
         "Score forests that double in trees, and in rows.",
         _ANY_DATA | {"n_estimators": 7, "steps": 5, "scale": "both"},

@@ -69,7 +69,9 @@ def _source(chosen: dict[str, Any], study: Study) -> dict[str, Any]:
     return {"samples": size[0], "features": size[1], "classes": classes}
 
 
-def _grid(chosen: dict[str, Any]) -> dict[str, Any]:
+def _grid(chosen: dict[str, Any], study: Study) -> dict[str, Any]:
+    if study.task.statistic != "counts":
+        raise ValueError("imbalance needs classes: pass --target, not --time and --event")
     if "file" in chosen and "mu_data" in chosen:
         raise ValueError(
             "--mu-data weights generated classes: on a file only --mu-partition varies"
@@ -91,7 +93,7 @@ def interpret(name: str, given: dict[str, Any]) -> tuple[Study, Experiment]:
     settings = {"random_state": 0, "inference": "voting", **given}
     chosen = take(settings, ("dataset", *Experiment.__struct_fields__))
     study = Study.from_options({"methods": METHOD_OF[chosen["data_mode"]], **settings})
-    chosen |= _source(chosen, study) | (_grid(chosen) if name == "imbalance" else {})
+    chosen |= _source(chosen, study) | (_grid(chosen, study) if name == "imbalance" else {})
     chosen.pop("dataset", None)
     return study, Experiment(name=name, **chosen)
 

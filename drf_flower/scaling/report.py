@@ -124,7 +124,7 @@ def _series(run: _SavedRun) -> Hashable:
 
 def _describe(run: _SavedRun) -> str:
     settings = run.settings
-    trees = f"{settings['trees']:,} trees{' a rank' * (settings['experiment'] == 'weak')}"
+    trees = f"{settings['trees']:,} trees{' a site' * (settings['experiment'] == 'weak')}"
     given = settings.get("growth", {}) | {"sites": settings.get("sites")}
     others = [f"{key} {value}" for key, value in given.items() if value is not None]
     return ", ".join([run.dataset, trees, f"{settings['data']} data", *others])
@@ -149,14 +149,14 @@ def _scaling(series: Sequence[_SavedRun]) -> Figures:
     rows, inference_rows, base = [], [], None
     for runs in by_ranks:
         ranks, timed = len(runs[0].ranks), [run for run in runs if not run.resumed_trees]
+        shown = (timed or runs)[0]
         times: list[float | None] = [None] * 3
         if timed:
             seconds = fmean(cost_of(run.ranks, *TRAINING_PHASES).seconds for run in timed)
-            base = base or (seconds, ranks)
-            speed_up = base[0] / seconds * (ranks / base[1] if weak else 1)
+            base = base or (seconds / shown.trees, ranks)
+            speed_up = base[0] / (seconds / shown.trees)  # by the tree, as weak runs differ in size
             times = [seconds, speed_up, speed_up * base[1] / ranks]
         scores = fmean(r.scores[key] for r in runs), fmean(r.local_scores[key] for r in runs)
-        shown = (timed or runs)[0]
         rows.append([ranks, shown.ranks[0].threads, shown.trees, len(runs), *times, *scores])
         by_mode = _grouped(timed, lambda run: run.settings["inference"])
         inference_rows += [[ranks, *_inference_costs(same)] for same in by_mode]
