@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyreadstat
 import pytest
 from study_files import SITES, clinic, draft, edit
 
@@ -121,6 +122,29 @@ def test_text_in_a_dataframe_follows_the_rules_for_files(study, caplog):
     table.loc[:30, ["chol", "sex", "ward", "seen"]] = "?"
     pd.testing.assert_frame_equal(conform(*pair(table), study, "it")[0], read(table, study)[0])
     assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("cell", "saved_as", "number"), [("1.250", 'decimal = ","', 1250), ("240,5", "", 240.5)]
+)
+def test_numbers_beside_a_recoded_word_keep_their_decimal_mark(study, cell, saved_as, number):
+    table = clinic(1).assign(chol=["<100", cell, "", *["200"] * 197])
+    X, _, _ = read(table, study, f'{saved_as}\nrecode.chol = {{ "<100" = 99.5 }}', sep=";")
+    np.testing.assert_array_equal(X.chol[:4], [99.5, number, np.nan, 200])
+
+
+@pytest.mark.parametrize(("order", "day"), [("dmy", "2024-02-01"), ("mdy", "2024-01-02")])
+def test_dates_beside_a_recoded_word_keep_their_order(study, order, day):
+    table = clinic(1).assign(seen=["before", *["01/02/2024"] * 199])
+    X, _, _ = read(table, study, f'dates = "{order}"\nrecode.seen = {{ before = "2024-01-01" }}')
+    assert X.seen[:2].tolist() == [pd.Timestamp("2024-01-01"), pd.Timestamp(day)]
+
+
+def test_a_value_label_that_is_not_recoded_is_not_taken_by_its_code(study):
+    pyreadstat.write_sav(clinic(1), "site.sav", variable_value_labels={"sex": {0: "M", 1: "F"}})
+    Path("map.toml").write_text("recode.sex = { F = 0 }")
+    with pytest.raises(ValueError, match='should hold numbers, but has "M"'):
+        read_for_study("site.sav", study, "map.toml")
 
 
 def test_a_mapping_names_the_sheet(study):

@@ -261,7 +261,7 @@ class TableCheck:
             mapped = labels and not done and cells.dtype != bool
             return self._events(name, _replaced(cells, labels) if mapped else cells)
         if labels and not done:
-            self._refuse_ambiguous(name, set(map(_key, cells.dropna().unique().tolist())))
+            self._refuse_ambiguous(name, set(map(cell_key, cells.dropna().unique().tolist())))
             cells = _replaced(cells, labels)
         codes, distinct = cells.factorize()
         at = positions(classes, distinct.tolist())
@@ -299,9 +299,15 @@ class TableCheck:
     def _refuse_ambiguous(self, name: str, held: set[str]) -> None:
         """Labels such as 1=0 and 2=1 would merge the classes of a site that has 0 and 1 already."""
         assert self._study.schema
-        labels = {_key(label): _key(new) for label, new in self._study.reading.labels.items()}
+        labels = {
+            cell_key(label): cell_key(new) for label, new in self._study.reading.labels.items()
+        }
         moved = {label for label in held if labels.get(label, label) != label}
-        if moved and held - labels.keys() and held <= set(map(_key, self._study.schema.classes)):
+        if (
+            moved
+            and held - labels.keys()
+            and held <= set(map(cell_key, self._study.schema.classes))
+        ):
             back = {new: label for label, new in labels.items() if new in held}
             fault = (
                 f"The target {name!r} seems to hold the study's classes already, but the study "
@@ -312,7 +318,7 @@ class TableCheck:
             )
 
 
-def _key(value: Any) -> str:
+def cell_key(value: Any) -> str:
     """The text by which a cell matches: 1, 1.0 and "1.0" are the same, but "01" is not."""
     if isinstance(value, pd.Timestamp):
         return str(value.isoformat()).removesuffix("T00:00:00")
@@ -329,10 +335,10 @@ def _written(cells: pd.Series, placeholders: bool = False) -> pd.Series:
 
 def _replaced(cells: pd.Series, changes: dict[str, Any]) -> pd.Series:
     """`cells` with all `changes` made at once."""
-    by_key = {_key(old): new for old, new in changes.items()}
+    by_key = {cell_key(old): new for old, new in changes.items()}
     if cells.dtype.kind == "f" and all(new is None for new in by_key.values()):
         # Numbers may all differ, and the way below takes a Python call for each.
         return cells.mask(cells.isin(pd.to_numeric(pd.Series(list(by_key)), errors="coerce")))
     codes, distinct = cells.factorize()
-    values = [by_key.get(_key(v), v) for v in distinct.tolist()]
+    values = [by_key.get(cell_key(v), v) for v in distinct.tolist()]
     return pd.Series(np.array([*values, None], object)[codes], dtype=object).infer_objects()

@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 from msgspec.structs import replace
 
 from drf_flower.site_data.comparison import Mismatch
-from drf_flower.site_data.conforming import TableCheck, columns_read
+from drf_flower.site_data.conforming import TableCheck, cell_key, columns_read
 from drf_flower.site_data.mapping import FILE_OPTIONS, SiteMapping
 from drf_flower.study import Study
 from drf_flower.table.columns import Column, as_text
@@ -45,15 +46,11 @@ def read_for_study(
     mapping = SiteMapping.load(mapping_path, columns_read(study)) if mapping_path else SiteMapping()
     saved_as = _saved_as(mapping, reading, study)
     names, check = column_names(path, saved_as), TableCheck(study, mapping)
-    wanted = check.columns
+    wanted = check.columns  # the check's own list, so it passes on a column that is added here
     if site_column and fold(site_column) not in (fold(column.name) for column in wanted):
         wanted.insert(0, Column(site_column, "category"))
     sources = {name: names[at] for name, at in check.find(wanted, names).items()}
-    kinds: dict[str, Kind] = {}
-    for column in wanted:
-        if column.name in sources:
-            words = not all(map(_is_number, mapping.recode.get(column.name, ())))
-            kinds[sources[column.name]] = "category" if words else column.kind
+    kinds = {sources[column.name]: column.kind for column in wanted if column.name in sources}
     missing = {}
     for name, source in sources.items():
         markers = [*study.reading.markers(name), *map(as_text, mapping.missing.get(name, ()))]
@@ -63,7 +60,19 @@ def read_for_study(
             missing[source] = tuple(markers)
     forced = (source for name, source in sources.items() if study.reading.forces_number(name))
     saved_as = replace(saved_as, numbers=tuple(forced), missing=missing)
-    cells = _read_what_reads(path, saved_as, kinds, check) if kinds else {}
+    words_of = {
+        sources[name]: tuple(recode)
+        for name, recode in mapping.recode.items()
+        if name in sources and kinds[sources[name]] != "category"
+        if not all(map(_is_number, recode))
+    }
+    # Recoded words such as "<1" are read apart, so that `decimal` and `dates` hold for the rest.
+    hidden = {source: missing.get(source, ()) + words for source, words in words_of.items()}
+    without_words = replace(saved_as, missing=missing | hidden)
+    cells = _read_what_reads(path, without_words, kinds, check) if kinds else {}
+    for source in words_of.keys() & cells.keys():
+        texts = _texts(path, saved_as, source)
+        cells[source] = _with_words(cells[source], texts, words_of[source])
     named = {name: cells[source] for name, source in sources.items() if source in cells}
     return check.finish(named, os.fspath(path))
 
@@ -85,6 +94,18 @@ def _is_number(text: str) -> bool:
 def _read(path: FilePath, reading: Reading, kinds: dict[str, Kind]) -> tuple[Any, list[str]]:
     blocks = list(read_blocks(path, reading, kinds))
     return dict(pd.concat([b.X for b in blocks], ignore_index=True).items()), blocks[-1].notes
+
+
+def _texts(path: FilePath, reading: Reading, name: str) -> Any:
+    return _read(path, reading, {name: "category"})[0][name].astype(object)
+
+
+def _with_words(values: pd.Series, texts: pd.Series, recoded: Iterable[str]) -> pd.Series:
+    """A column's `values`, but its `texts` where those are to be `recoded` or are value labels."""
+    to_recode = texts.map(cell_key, "ignore").isin(map(cell_key, recoded))
+    # SPSS and Stata have a number behind each label, which must not pass for a recoded one.
+    labelled = values.notna() & texts.notna() & ~texts.astype(str).str.contains(r"\d")
+    return texts.where(to_recode | labelled, values.astype(object))
 
 
 def _read_what_reads(
@@ -124,7 +145,7 @@ def _read_what_reads(
 def _values_and_text(path: FilePath, reading: Reading, name: str, kind: Kind) -> Any:
     """The column `name` with text where a cell is not of its `kind`, or None for other faults."""
     try:
-        texts = _read(path, reading, {name: "category"})[0][name].astype(object)
+        texts = _texts(path, reading, name)
         if kind == "number":
             lenient = replace(reading, numbers=(name,))
         else:
