@@ -226,6 +226,16 @@ def test_options_enter_the_draft(run):
     assert (study.honest_sites, study.n_estimators, study.seed) == (3, 9, 4)
 
 
+def test_a_marker_for_the_time_is_never_dropped_from_the_draft(run):
+    days = np.where(np.arange(200) < 20, 9999, np.arange(200))
+    clinic().drop(columns="ill").assign(days=days, died=days % 2).to_csv("s.csv", index=False)
+    command = "study", "s.csv", "--time", "days", "--event", "died", "--out", "study.toml"
+    assert "Give --missing 9999 for all" in run(*command, "--missing", "days=9999", code=1).err
+    run(*command, "--missing", "9999")
+    _, y, _ = read_for_study("s.csv", Study.load("study.toml"))
+    assert (len(y), y.time.max()) == (180, 199)
+
+
 def test_a_declared_class_enters_the_draft(run):
     table = clinic().replace({"no": "0", "yes": "1"})
     declared = "--class", 0, "--class", 1, "--class", 2

@@ -23,7 +23,7 @@ from drf_flower.methods import METHODS, load_study
 from drf_flower.schema import Schema
 from drf_flower.site_data.comparison import count_people
 from drf_flower.study import OUT_OF_BAG, Consortium, Evaluating, Study
-from drf_flower.study_file import EPOCH
+from drf_flower.study_file import EPOCH, cell_terms
 from drf_flower.table.columns import Column, Features, as_text
 from drf_flower.table.encoding import describe_features, encode
 from drf_flower.table.files import read_table
@@ -61,25 +61,18 @@ def write_study(
         out: The study file.
     """
     require(sites or not address, "--address needs a --site NAME=FILE.pub for each site")
-    options = {
-        "random_state": 0,
-        "methods": ["private" if "epsilon" in given else "joint"],
-        **given,
-    }
-    require(len(options["methods"]) == 1, "a study has one --method")
+    options = {"random_state": 0, **given}
     kept = options.pop("keep_columns", ())
     study = Study.from_options(options)
+    require(len(study.methods) == 1, "a study has one --method")
+    _refuse_lost_markers(study)
     method = METHODS.get(study.methods[0])
     scores: Evaluating = OUT_OF_BAG if method and method.out_of_bag else True
     study = dataclasses.replace(
         study, evaluate=not study.privacy and scores, few_or_uneven_sites=few_or_uneven_sites
     )
     certificate, tls_key = new_certificate(split_address(address)[0]) if address else ("", b"")
-    consortium = Consortium(
-        sites=_read_keys(sites),
-        address=address,
-        certificate=certificate,
-    )
+    consortium = Consortium(sites=_read_keys(sites), address=address, certificate=certificate)
     table = read_table(sample, study.reading)
     if study.evaluate == OUT_OF_BAG and not study.n_estimators and len(table.X) <= _SMALL_SAMPLE:
         study = dataclasses.replace(study, n_estimators=_TREES_OUT_OF_BAG)
@@ -95,6 +88,17 @@ def write_study(
     write_new(public={out: text}, private={tls_key_path(out): tls_key} if address else {})
     remarks = [f"{spell(name)}: {remark}" for name, remark in draft.remarks.items()]
     return study, [*table.notes, *remarks, *draft.left_out]
+
+
+def _refuse_lost_markers(study: Study) -> None:
+    """The file has no `missing` for the time or the group, so sites would use those cells."""
+    for name in filter(None, [study.reading.time, study.group]):
+        if markers := cell_terms(name, study.reading)["missing"]:
+            raise ValueError(
+                f"a study cannot hold --missing for {name!r} alone. Give --missing {markers[0]} "
+                "for all columns, or empty those cells in the sample and have each site list "
+                "the marker in its mapping file"
+            )
 
 
 def _read_keys(sites: Sequence[str]) -> dict[str, str]:
