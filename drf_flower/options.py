@@ -33,6 +33,7 @@ class Option(NamedTuple):
         return self.spellings.split()
 
 
+SURVIVAL_COLUMNS = "--time and --event go together, in place of --target"
 _WORDS = r"[;,\s]+"
 
 READING = {
@@ -50,6 +51,9 @@ READING = {
     "header_line": Option("header-line", Count, "N", "The line that names the columns."),
     "sheet": Option("sheet", str, "NAME", "The sheet of a workbook, by name or number."),
 }
+
+# Those that say how a file was saved, and not what its cells mean.
+FILE_OPTIONS = ("separator", "decimal", "dates", "encoding", "header_line", "sheet")
 
 TRAINING = {
     "methods": Option("method methods", str, "NAME", "One of docs/methods.md.", True, _WORDS),
@@ -184,6 +188,13 @@ def from_config(config: Mapping[str, Any], names: Collection[str]) -> dict[str, 
         if value != []:
             given[name_of[key]] = checked(option, value, key)
     return given
+
+
+def event_as_target(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options `given`, with any `event` named `target`, which it is to a file's reader."""
+    if "event" in given and "target" in given:
+        raise ValueError(SURVIVAL_COLUMNS)
+    return {"target" if name == "event" else name: value for name, value in given.items()}
 
 
 def take(given: dict[str, Any], names: Collection[str]) -> dict[str, Any]:

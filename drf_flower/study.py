@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 
 from drf_flower import study_file
-from drf_flower.checks import check_count
+from drf_flower.checks import check_count, require
 from drf_flower.forest.model import parse_voting
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import GUARDED_FLOOR, MAX_TREES
-from drf_flower.options import DIVISION, READING, take
+from drf_flower.options import DIVISION, READING, SURVIVAL_COLUMNS, event_as_target, take
 from drf_flower.privacy.budget import Privacy, guarantee_in_words
 from drf_flower.privacy.sketch import check_schema
 from drf_flower.schema import Schema
@@ -185,11 +185,8 @@ class Study:
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
 
         # These stand for the task's own defaults.
-        for name, unset in (
-            ("criterion", None),
-            ("max_features", "default"),
-            ("min_samples_leaf", None),
-        ):
+        unset_values = {"criterion": None, "max_features": "default", "min_samples_leaf": None}
+        for name, unset in unset_values.items():
             if plain.get(name, unset) == unset:
                 plain.pop(name, None)
         if isinstance(random_state, np.random.RandomState):
@@ -221,11 +218,13 @@ class Study:
             given: Options of options.py, by name. `schema` is a path.
             files: The rows. One file is divided into sites even if no option says how.
         """
-        settings = dict(given)
+        settings = event_as_target(given)
         if (division := take(settings, DIVISION)) or len(files) == 1:
             settings["division"] = Division(**division)
-        if "event" in settings or "time" in settings:
-            settings |= _survival_options(take(settings, ("target", "event", "task")), settings)
+        if "event" in given or "time" in given:
+            require("event" in given and "time" in given, SURVIVAL_COLUMNS)
+            task = settings.setdefault("task", "survival")
+            require(task == "survival", f"--time and --event are for survival, not for {task}")
         elif settings.get("task") == "survival":
             raise ValueError("survival takes --time and --event in place of --target")
         if "declared_classes" in settings:  # MPI's option `classes` is a number
@@ -426,15 +425,6 @@ class Study:
         """How merged trees combine: by the task's plain mean, unless `voting` says otherwise."""
         voting = parse_voting(self.voting)
         return self.task.combiners[0] if voting == "soft" else voting
-
-
-def _survival_options(chosen: dict[str, Any], others: Mapping[str, Any]) -> dict[str, str]:
-    """The `chosen` event column as the target of a study, which `others` must give a time."""
-    if "target" in chosen or "event" not in chosen or "time" not in others:
-        raise ValueError("--time and --event go together, in place of --target")
-    if chosen.get("task", "survival") != "survival":
-        raise ValueError(f"--time and --event are for survival, not for {chosen['task']}")
-    return {"target": chosen["event"], "task": "survival"}
 
 
 def _declared(classes: Any, task: type[Task]) -> tuple[Label, ...]:

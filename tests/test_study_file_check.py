@@ -246,6 +246,14 @@ def test_an_optional_column_may_be_absent(run, study, absent):
         model.predict(lacking.drop(columns="sex"))
 
 
+def test_evaluate_refuses_a_group_that_the_study_lacks(run, study):
+    federate([pair(clinic(seed)) for seed in range(2)], study=study).save("model.drf")
+    command = "evaluate", "model.drf", "sample.csv", "--study", "study.toml", "--out", "out"
+    assert "--group does not go with --study" in run(*command, "--group", "ward", code=1).err
+    run(*command)
+    assert json.loads(Path("out/results.json").read_text())["fingerprint"] == study.fingerprint
+
+
 def test_check_and_simulate_take_a_study(run, study):
     clinic(1).to_csv("a.csv", index=False)
     clinic(2).assign(sex=clinic(2).sex + 1).to_csv("b.csv", index=False)

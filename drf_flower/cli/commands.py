@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from drf_flower.cli.option_checks import check_mapping, require_target
 from drf_flower.command_line import with_options
 from drf_flower.options import DIVISION, READING, SUBJECT, take
 from drf_flower.table.reading import parse_reading
@@ -26,19 +27,8 @@ MappingFile = Annotated[
 ]
 
 _RULES = ("leaf_floor", "keep_columns")
-_TRAINING = (
-    "task",
-    "event",
-    "horizon",
-    "group",
-    "positive",
-    "declared_classes",
-    "methods",
-    "random_state",
-    "n_estimators",
-    "max_depth",
-    "max_bins",
-)
+_OUTCOME = ("task", "event", "horizon", "group", "positive", "declared_classes")
+_TRAINING = ("methods", "random_state", "n_estimators", "max_depth", "max_bins")
 _PRIVACY = ("epsilon", "delta", "honest_sites", "schema")
 # The rest say what to predict, which the model has settled.
 _READING_TO_PREDICT = [
@@ -53,11 +43,10 @@ def _take_policy(given: dict[str, Any]) -> "SitePolicy":
     return SitePolicy(**take(given, _RULES), secret=b"", folder=None)
 
 
-def _require_target(given: dict[str, Any], study: Path | None, mapping: object) -> None:
-    if not study and given.keys().isdisjoint({"target", "time", "event"}):
-        raise BadParameter("give --target, or --time and --event, or --study")
-    if mapping and not study:
-        raise BadParameter("--mapping goes with --study")
+def _require_target_or_study(given: dict[str, Any], study: Path | None, mapping: object) -> None:
+    if not study:
+        require_target(given, ", or --study")
+    check_mapping(mapping, study)
 
 
 def _tell(notes: Iterable[str]) -> None:
@@ -78,7 +67,7 @@ def check(
     from drf_flower.study import Study
     from drf_flower.table.files import read_table
 
-    _require_target(given, study_file, mapping)
+    _require_target_or_study(given, study_file, mapping)
     if study_file:
         print(summary_in_study(file, study_file, mapping, given, as_json))
         return
@@ -114,7 +103,7 @@ def schema(
 
 
 @with_options(
-    [*READING, *_TRAINING, *DIVISION, *_PRIVACY, *_RULES],
+    [*READING, *_OUTCOME, *_TRAINING, *DIVISION, *_PRIVACY, *_RULES],
     helps={
         "methods": "One of docs/methods.md; repeat it to compare. By default, most of them.",
         "random_state": "The same seed gives the same result; by default 0.",
@@ -138,7 +127,7 @@ def simulate(
     """Rehearse a federation on this machine, and write a report."""
     from drf_flower.cli.rehearsal import rehearse, rehearse_study
 
-    _require_target(given, study_file, mapping)
+    _require_target_or_study(given, study_file, mapping)
     if study_file:
         print(rehearse_study(files, study_file, mapping or [], given, out, all_rows))
     else:
@@ -163,8 +152,7 @@ def evaluate(
     """
     from drf_flower.cli.external_validation import validate
 
-    if mapping and not study_file:
-        raise BadParameter("--mapping goes with --study")
+    check_mapping(mapping, study_file)
     print(validate(model, file, given, study_file, mapping, out))
 
 
@@ -206,13 +194,9 @@ def predict(
 
     if background and not explain:
         raise BadParameter("--background needs --explain")
-    forest, wanted, out = (
-        load_forest(model),
-        Wanted(threshold, at or (), coverage),
-        sys.stdout.buffer,
-    )
+    forest, wanted = load_forest(model), Wanted(threshold, at or (), coverage)
     forest = replace(forest, schema=replace(forest.schema, **take(given, ["positive"])))
-    reading = parse_reading(**given)
+    reading, out = parse_reading(**given), sys.stdout.buffer
     _tell(write_predictions(forest, file, reading, copy or (), out, wanted, explain, background))
     out.flush()
 

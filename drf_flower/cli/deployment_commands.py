@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option
 
 from drf_flower.checks import require
 from drf_flower.command_line import with_options
-from drf_flower.options import POLICY, take
+from drf_flower.options import FILE_OPTIONS, POLICY, take
 
 _INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
 
@@ -33,7 +33,7 @@ def _long_running() -> Iterator[None]:
 
 
 @with_options(
-    ["separator", "decimal", "dates", "encoding", "header_line", "sheet", "leaf_floor"],
+    [*FILE_OPTIONS, "leaf_floor"],
     helps={"leaf_floor": "The lowest leaf_floor that this site accepts; by default 5."},
 )
 def site(

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from drf_flower import runner
 from drf_flower.checks import require
 from drf_flower.cli.model_reading import as_in_training, count_unknown, model_kinds
+from drf_flower.cli.option_checks import refuse_beside_study
 from drf_flower.compiled import Array
 from drf_flower.evaluation.describing import cohort_of, with_codes
 from drf_flower.federation.policy import SitePolicy
@@ -18,7 +19,7 @@ from drf_flower.forest.explain import mean_absolute_shap
 from drf_flower.forest.model import Forest
 from drf_flower.forest.storage import load_forest
 from drf_flower.methods import load_study
-from drf_flower.options import READING, take
+from drf_flower.options import READING, event_as_target, take
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.report.wording import some
 from drf_flower.schema import Schema
@@ -107,15 +108,13 @@ def validate(
         mapping: How they differ from that.
         out: The folder for the report.
     """
-    options, forest = dict(given), load_forest(model)
-    if "event" in options:
-        require("target" not in options, "--time and --event go in place of --target")
-        options["target"] = options.pop("event")
+    options, forest = event_as_target(given), load_forest(model)
     reading, group = parse_reading(**take(options, READING)), options.pop("group", None)
     schema = replace(forest.schema, **options)
     settings = {"model": model.name, "file": path.name, **given}
     if study_path:
         study = load_study(study_path)
+        refuse_beside_study(["group"] if group and group != study.group else [])
         X, y, notes = read_for_study(path, study, mapping, reading)
         group = study.group
         table, spare = ParsedTable(X, y, notes, study.reading), X[[group] if group else []]

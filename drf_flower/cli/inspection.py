@@ -7,13 +7,14 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from drf_flower.cli.option_checks import refuse_beside_study
 from drf_flower.cli.remarks import site_remarks
 from drf_flower.cli.what_leaves import what_leaves
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.site import Site
 from drf_flower.federation.site_table import SiteTable
 from drf_flower.methods import METHODS, load_study
-from drf_flower.options import OPTIONS, READING, take
+from drf_flower.options import READING, take
 from drf_flower.report import figures
 from drf_flower.report.wording import cell, some
 from drf_flower.schema import Schema
@@ -68,8 +69,7 @@ def summary_in_study(
         as_json: JSON, in place of tables and words.
     """
     study, reading = load_study(study_path), parse_reading(**take(given, READING))
-    for name in given:
-        raise ValueError(f"--{OPTIONS[name].keys[0]} does not go with --study, which settles it")
+    refuse_beside_study(given)
     X, y, notes = read_for_study(path, study, mapping, reading)
     features = X.drop(columns=[study.group] if study.group else [])
     facts = _as_read(ParsedTable(features, y, notes, study.reading), study.task)

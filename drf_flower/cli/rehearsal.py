@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from drf_flower.checks import require
+from drf_flower.cli.option_checks import refuse_beside_study
 from drf_flower.cli.remarks import site_remarks
 from drf_flower.cli.site_files import SiteFiles, check_division, read_sites, read_study_sites
 from drf_flower.evaluation.baselines import pooled_out_of_bag
@@ -25,7 +26,7 @@ from drf_flower.forest.model import Forest
 from drf_flower.limits import MAX_TREES
 from drf_flower.local import make_sites, run_locally
 from drf_flower.methods import METHODS, check_study, load_study
-from drf_flower.options import DIVISION, OPTIONS, READING, take
+from drf_flower.options import DIVISION, READING, take
 from drf_flower.report.figures import Table
 from drf_flower.report.results import MethodResult, Results
 from drf_flower.report.wording import cell, some
@@ -79,11 +80,7 @@ def rehearse_study(
     check_division(len(files), given.keys() & DIVISION.keys(), given.get("partition"))
     settings = dict(given)
     reading, division = parse_reading(**take(settings, READING)), take(settings, DIVISION)
-    for name in ("keep_columns", "event"):
-        require(
-            name not in given,
-            f"--{OPTIONS[name].keys[0]} does not go with --study, which settles it",
-        )
+    refuse_beside_study(name for name in given if name in ("keep_columns", "event"))
     settings["division"] = Division(**division) if division or len(files) == 1 else None
     agreed = load_study(path)
     check_study(study := agreed.with_settings(settings | {"evaluate": False, "consortium": None}))
@@ -219,15 +216,8 @@ def _shown_settings(study: Study, given: Mapping[str, Any]) -> dict[str, Any]:
     shown |= {"task": study.task.name, "seed": study.seed}
     if not study.privacy:  # a private forest chooses its own size
         shown["n_estimators"] = study.n_trees
-    listed: tuple[str, ...] = (
-        "n_estimators",
-        "max_depth",
-        "epsilon",
-        "delta",
-        "honest_sites",
-        "schema",
-    )
-    listed += ("group", "positive", "horizon")
+    training = "n_estimators", "max_depth", "epsilon", "delta", "honest_sites", "schema"
+    listed = *training, "group", "positive", "horizon"
     return shown | {name: given[name] for name in listed if name in given}
 
 
@@ -250,12 +240,10 @@ def _announce(site_files: SiteFiles, out_of_bag: bool) -> None:
         else {"Training rows": split.train, "Test rows": split.test}
     )
     headings = ["Site", *parts, *["Classes"] * bool(held)]
-    rows = [
-        [site, *(len(part[site][1]) for part in parts.values()), some(held.get(site, ()))][
-            : len(headings)
-        ]
-        for site in split.train
-    ]
+    rows = []
+    for site in split.train:
+        sizes = [len(part[site][1]) for part in parts.values()]
+        rows.append([site, *sizes, some(held.get(site, ()))] if held else [site, *sizes])
     print(Table("", headings, rows).text(left=(0, len(parts) + 1)), end="\n\n", flush=True)
     for line in [*site_files.notes, *(f"Warning: {warning}" for warning in site_files.warnings)]:
         print(cell(line), file=sys.stderr)

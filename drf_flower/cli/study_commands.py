@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
+from drf_flower.cli.option_checks import require_target
 from drf_flower.command_line import with_options
 from drf_flower.options import READING
 
@@ -57,8 +58,7 @@ def study(
     from drf_flower.certificates import tls_key_path
     from drf_flower.cli.drafting import write_study
 
-    if given.keys().isdisjoint({"target", "time", "event"}):
-        raise BadParameter("give --target, or --time and --event")
+    require_target(given)
     drafted, notes = write_study(
         sample, given, site or [], address, accept_few_or_uneven_sites, out
     )

@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
+from drf_flower.options import FILE_OPTIONS
 from drf_flower.site_data.comparison import Mismatch
 from drf_flower.site_data.conforming import TableCheck, cell_key, columns_read
-from drf_flower.site_data.mapping import FILE_OPTIONS, SiteMapping
+from drf_flower.site_data.mapping import SiteMapping
 from drf_flower.study import Study
 from drf_flower.table.columns import Column, as_text
 from drf_flower.table.files import column_names, read_blocks

@@ -11,8 +11,6 @@ from drf_flower import toml_file
 from drf_flower.checks import require
 from drf_flower.table.columns import Column, Label, refuse_repeats
 
-FILE_OPTIONS = ("separator", "decimal", "dates", "encoding", "header_line", "sheet")
-
 
 class SiteMapping(msgspec.Struct, frozen=True, kw_only=True):
     """One site's mapping. Apart from those of `rename`, the keys are the study's column names.
