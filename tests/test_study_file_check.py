@@ -13,6 +13,7 @@ from study_files import SITES, clinic, draft, edit
 from drf_flower import SitePolicy, Study, federate, load
 from drf_flower.client import ForestClient
 from drf_flower.site_data import conform, read_for_study
+from drf_flower.strategies import ForestStrategy
 
 MERGE = "--method", "rf_s_dts_wa", "--trees", 6
 
@@ -203,6 +204,12 @@ def test_federate_takes_a_study(study):
         federate(sites, study=study, task="regression")
     with pytest.raises(ValueError, match=r"(?s)Site 0 does not.*'chol'.*Site 2 does not.*'seen'"):
         federate([pair(foreign(clinic())), sites["x"], pair(foreign(clinic()))], study=study)
+
+
+def test_a_strategy_takes_the_study_setting_as_federate_does():
+    assert ForestStrategy(study=None, n_estimators=7).study.n_trees == 7
+    with pytest.raises(ValueError, match="study must be a Study"):
+        ForestStrategy(study="study.toml")
 
 
 def test_sites_in_a_study_are_guarded_unless_it_accepts_few(run):

@@ -50,6 +50,8 @@ def _users_view(results: Results) -> list[tuple[int, dict[str, Scalar]]]:
 
 
 def _given_study(methods: str | Sequence[str], study: Study, **settings: Any) -> Study:
+    if not isinstance(study, Study):
+        raise ValueError("study must be a Study, such as Study.load(path) returns")
     for name in settings:
         raise ValueError(f"the study holds all settings, so {name} cannot be given beside it")
     if methods and Study.of(methods).methods != study.methods:
@@ -83,8 +85,8 @@ class FlowerCarrier(ABC):
         fit_metrics_aggregation_fn: MetricsAggregationFn | None,
         evaluate_metrics_aggregation_fn: MetricsAggregationFn | None,
     ) -> None:
-        if "study" in settings:
-            self.study = _given_study(methods or self.methods, **settings)
+        if (study := settings.pop("study", None)) is not None:
+            self.study = _given_study(methods or self.methods, study, **settings)
             listed = self.study.consortium.sites if self.study.consortium else ()
             least = len(listed) or min_fit_clients or self.study.min_sites
         else:
