@@ -48,9 +48,8 @@ class ColumnEntry(msgspec.Struct, kw_only=True):
         for end in self.range or ():
             wanted = "numbers" if numeric else "dates, such as 2020-12-31"
             require(isinstance(end, date) != numeric, f"{it} its range takes {wanted}")
-            ends.append(
-                float((end - EPOCH).days if isinstance(end, date) else end) + 0.0
-            )  # no -0.0
+            number = (end - EPOCH).days if isinstance(end, date) else end
+            ends.append(float(number) + 0.0)  # turns -0.0 into 0.0
         return Column(
             self.name,
             "number" if kind == "code" else kind,

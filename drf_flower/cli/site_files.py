@@ -106,11 +106,8 @@ def _divided(
     _check_kinds(sites)
     if division and division.site_column:
         X, y = pool(sites.values())
-        sites, column, division = (
-            sites_by_column(X, y, division.site_column),
-            division.site_column,
-            None,
-        )
+        column, division = division.site_column, None
+        sites = sites_by_column(X, y, column)
         if study.schema and fold(column) in map(fold, study.schema.names):  # it stays a feature
             sites = {site: (X.loc[rows.index], labels) for site, (rows, labels) in sites.items()}
     refuse_past(MAX_SITES, division.sites if division else len(sites), "sites")

@@ -53,9 +53,8 @@ class Relay:
     ) -> None:
         self._link, self._attendance, self._sites, self._timeout = link, attendance, sites, timeout
         self._requests: list[Packet] = []
-        self._descriptions: dict[
-            str, bytes
-        ] = {}  # each site's first reply, with its approval's key
+        # Each site's first reply, which holds its approval's key.
+        self._descriptions: dict[str, bytes] = {}
         self.failures: dict[str, str] = {}
         self.approved_anew: list[str] = []
 

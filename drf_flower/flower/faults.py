@@ -20,10 +20,9 @@ def is_passing(error: httpx.HTTPError) -> bool:
 
 def seconds_asked_for(error: httpx.HTTPError) -> float:
     """The wait that the server asked for with `error`, if any."""
-    headers = (
-        error.response.headers if isinstance(error, httpx.HTTPStatusError) else httpx.Headers()
-    )
-    asked = headers.get("retry-after", "")
+    if not isinstance(error, httpx.HTTPStatusError):
+        return 0
+    asked = error.response.headers.get("retry-after", "")
     return min(float(asked), _LONGEST_ASKED_WAIT) if asked.isdecimal() else 0
 
 
@@ -43,11 +42,9 @@ def _clock_fault(response: httpx.Response) -> str | None:
         return None
     if ahead > SYSTEM_TIME_TOLERANCE:
         return f"more than {SYSTEM_TIME_TOLERANCE} seconds fast"
-    return (
-        f"more than {TIMESTAMP_TOLERANCE // 60} minutes slow"
-        if -ahead > TIMESTAMP_TOLERANCE
-        else None
-    )
+    if -ahead > TIMESTAMP_TOLERANCE:
+        return f"more than {TIMESTAMP_TOLERANCE // 60} minutes slow"
+    return None
 
 
 def _explain_status(response: httpx.Response, address: str) -> str:

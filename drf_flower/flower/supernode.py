@@ -49,10 +49,8 @@ def _check_response(response: httpx.Response) -> None:
     """Runs before the body is read, which it then is only if it is of a known, bounded size."""
     response.raise_for_status()
     length = response.headers.get("content-length", "")
-    known = length.isdecimal() and not {"content-encoding", "transfer-encoding"} & {
-        *response.headers
-    }
-    if not known or int(length) > MAX_CALL_BYTES:
+    encoded = "content-encoding" in response.headers or "transfer-encoding" in response.headers
+    if encoded or not length.isdecimal() or int(length) > MAX_CALL_BYTES:
         raise ValueError(f"a response must state its size, of at most {MAX_CALL_BYTES:,} bytes")
 
 

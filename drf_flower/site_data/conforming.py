@@ -229,10 +229,8 @@ class TableCheck:
     def _compare_values(
         self, column: Column, cells: pd.Series, known: pd.Series, allowed: Sequence[Any]
     ) -> None:
-        values, known = (
-            self._by_person(cells),
-            self._by_person(known.where(cells.notna())).astype(bool),
-        )
+        values = self._by_person(cells)
+        known = self._by_person(known.where(cells.notna())).astype(bool)
         if known.all():
             return
         name, unknown = column.name, values[~known].value_counts()
