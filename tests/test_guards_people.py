@@ -112,6 +112,15 @@ def test_hold_outs_keep_a_person_together(policy):
     assert sent.federated.rows == (20 if policy.screens else site._rows.test_rows.sum())
 
 
+def test_a_person_stays_together_after_a_run_that_did_not_evaluate():
+    (site,) = make_sites([(X.assign(patient_id=WHO), y)], None, 1)
+    for evaluate in (False, True):
+        run_locally([site], Study.of("all", n_estimators=2, evaluate=evaluate, random_state=0))
+    held = site._rows.test_rows
+    assert held.any()
+    assert not set(WHO[held]) & set(WHO[~held])
+
+
 @pytest.mark.parametrize("partition", ["uniform", "dirichlet", None])
 def test_a_rehearsals_split_keeps_a_person_together(partition):
     rows = X.assign(who=WHO), pd.Series(y)

@@ -124,6 +124,16 @@ def _hash_of_model(forest: Forest) -> bytes:
     return secure_sums.extended(b"", pack(forest.without_records()))
 
 
+def _checked_name(name: str) -> str:
+    try:
+        msgspec.convert(name, Name)
+    except msgspec.ValidationError:
+        raise ValueError(
+            f"a site's name has 1 to 100 characters and no control character, unlike {name!r}"
+        ) from None
+    return name
+
+
 def _find(name: str, registry: Registry) -> Method:
     if name not in registry:
         raise Refused(f"it does not know the method {name[:100]!r}")
@@ -176,7 +186,7 @@ class Site:
         policy.check_methods(registry)
         if approval and approval.study.privacy:
             own_privacy = OwnPrivacy(approval.study.privacy)
-        self.name: str = msgspec.convert(str(name), Name)
+        self.name = _checked_name(str(name))
         self.policy, self.registry, self.approval = policy, registry, approval
         self.group, self.in_process = group, in_process
         self.estimator, self.reading, self.out, self.n_jobs = estimator, reading, out, n_jobs
@@ -430,8 +440,8 @@ class Site:
     def _rows_for(self, ask: Ask[Any]) -> SiteRows:
         if ask.schema is None:
             raise Refused("the request has no schema")
-        rows = self._rows
-        if not rows or (rows.schema, rows.seed) != (ask.schema, ask.seed):
+        rows, terms = self._rows, (ask.schema, ask.seed, ask.evaluating)
+        if not rows or (rows.schema, rows.seed, rows.evaluating) != terms:
             renaming = self._renaming(ask.schema)  # first, since it refuses without reading a row
             values, targets = self.table.encode(ask.schema)
             study = self.approval and self.approval.study
@@ -454,7 +464,6 @@ class Site:
                 estimator=self.estimator,
                 n_jobs=self.n_jobs,
             )
-        rows.evaluating = ask.evaluating
         return rows
 
     def _answer_exactly(self, ask: Ask[Any], method: Method) -> Message | list[Array]:
