@@ -37,7 +37,19 @@ def _by_name(tables: Tables) -> dict[Any, tuple[Any, Any, Any]]:
             "sites must be a list or a dict of (X, y) pairs or (X, y, sample_weight) triples, "
             "with at least one"
         )
+    for name, (X, *_) in named.items():
+        if hasattr(type(X), "tocsr"):
+            raise TypeError(f"Site {name}: sparse input is not supported here: pass X.toarray()")
     return {name: (X, y, rest[0] if rest else None) for name, (X, y, *rest) in named.items()}
+
+
+def _one_for_each(policy: SitePolicy | Sequence[SitePolicy], n_sites: int) -> list[SitePolicy]:
+    policies = list(policy) if isinstance(policy, Sequence) else [policy] * n_sites
+    if not all(isinstance(each, SitePolicy) for each in policies):
+        raise ValueError("policy must be a SitePolicy, or a list with one for each site")
+    if len(policies) != n_sites:
+        raise ValueError(f"there are {n_sites} sites but {len(policies)} policies")
+    return policies
 
 
 def make_sites(
@@ -48,11 +60,7 @@ def make_sites(
 ) -> list[Site]:
     """Sites for `tables`, `policy` and `group` as `federate` takes them. They share `n_jobs`."""
     named = _by_name(tables)
-    policies = (
-        policy if isinstance(policy, Sequence) else [policy or SitePolicy.open()] * len(named)
-    )
-    if len(policies) != len(named):
-        raise ValueError(f"there are {len(named)} sites but {len(policies)} policies")
+    policies = _one_for_each(SitePolicy.open() if policy is None else policy, len(named))
     threads_per_row = count_threads(n_jobs) / max(1, sum(len(X) for X, _, _ in named.values()))
     commons = Commons(n_jobs)
     return [
@@ -103,7 +111,7 @@ def run_locally(
 
 def _in_study(
     study: Study, tables: Tables, policy: SitePolicy | Sequence[SitePolicy] | None
-) -> tuple[Study, Tables, SitePolicy | list[SitePolicy]]:
+) -> tuple[Study, Tables, list[SitePolicy]]:
     """The `study`, the sites' `tables` and their `policy` for a run in this process."""
     from drf_flower.site_data import conform  # brings in pandas
 
@@ -123,9 +131,7 @@ def _in_study(
     if validation and study.schema:
         validation = conform(*validation, replace(study, group=None), "The validation table")
     study = replace(study, consortium=None, validation=validation)
-    if isinstance(policy, Sequence):
-        return study, fitted, [policy_for(study, each) for each in policy]
-    return study, fitted, policy_for(study, policy)
+    return study, fitted, [policy_for(study, each) for each in _one_for_each(policy, len(fitted))]
 
 
 def federate(

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from msgspec.structs import replace
+from scipy.sparse import csr_array
 from tables import blobs, contents, curve, deal, leaf_rows, patients
 from wire import answer_in, ask_in
 
@@ -119,6 +120,29 @@ def test_a_column_that_does_not_fit_names_the_site(change, message):
     sites[1] = change(sites[1][0]), sites[1][1]
     with pytest.raises(ValueError, match=message):
         train(sites)
+
+
+def test_a_note_counts_the_columns_that_other_sites_lack():
+    sites = deal(X, y, 3)
+    sites[1] = sites[1][0].assign(a=1.0, b=2.0, c=3.0), sites[1][1]
+    note = "Column 'a' of site 1 is not used: other sites lack it. The same goes for 2 more."
+    assert note in train(sites).federation_.notes
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: train({"": (X, y)}), "a site's name has 1 to 100 characters"),
+        (lambda: train([(csr_array(np.eye(2)), [0, 1])]), r"Site 0: .* pass X\.toarray\(\)"),
+        (lambda: train([(X, y)], policy="guarded"), "policy must be a SitePolicy"),
+        (lambda: train([(X, y)], policy={"0": SitePolicy.open()}), "policy must be a SitePolicy"),
+        (lambda: SitePolicy(keep_columns="zip"), "keep_columns takes a list"),
+        (lambda: SitePolicy(secret="a phrase"), "secret must be bytes"),
+    ],
+)
+def test_a_mistaken_site_or_policy_is_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
 
 
 def test_empty_and_tiny_sites_are_left_out_and_named():

@@ -181,6 +181,15 @@ def test_a_cell_is_read_the_same_as_a_number_and_as_text():
     assert table.encoded.values[:, 0].tolist() == [2] * 3
 
 
+def test_a_row_has_one_label():
+    X, schema = np.zeros((2, 1)), Schema((COLUMNS[0],), (0, 1), named=False)
+    for y in ([[1], [0]], pd.DataFrame({"y": [1, 0]})):
+        assert PublicTable(X, y, schema, None).encoded.labels.tolist() == [1, 0]
+    for y in (np.eye(2), [[1, 0], [0, 1]]):
+        with pytest.raises(ValueError, match="one label for each row"):
+            PublicTable(X, y, schema, None)
+
+
 @pytest.mark.parametrize("column", COLUMNS, ids=lambda column: column.kind)
 def test_neighbouring_tables_get_the_same_refusals(column, tmp_path):
     policy = SitePolicy(budget=(9.0, 1e-6), schema=Schema((column,), (0, 1)), folder=tmp_path)

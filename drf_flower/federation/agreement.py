@@ -149,7 +149,10 @@ def agree(
     for site, told in descriptions.items():
         extra = [name for name in _names(told) if fold(name) not in known]
         if extra and named and told.named and site not in misfits:
-            notes.append(f"Column {extra[0]!r} of site {site} is not used: other sites lack it.")
+            more = f" The same goes for {len(extra) - 1} more." if extra[1:] else ""
+            notes.append(
+                f"Column {extra[0]!r} of site {site} is not used: other sites lack it.{more}"
+            )
     features = Features(columns=tuple(columns), named=named, reading=reading)
     classes = join_classes([declared] if declared else (told.classes for told in fitting))
     times = task.shared_times((told.follow_up for told in fitting), bool(guarded))

@@ -79,6 +79,10 @@ class SitePolicy:
         check_count("max_evaluations", self.max_evaluations, 0)
         if isinstance(self.allow, str):
             raise ValueError(f"allow takes a list of methods, not {self.allow!r}")
+        if isinstance(self.keep_columns, str):
+            raise ValueError(f"keep_columns takes a list of columns, not {self.keep_columns!r}")
+        if not isinstance(self.secret, bytes | None):
+            raise ValueError("secret must be bytes, such as secrets.token_bytes(32) returns")
         if self.secret is None and self.folder is None:
             raise ValueError("a policy needs a secret, or a folder to keep one in")
         if not isinstance(self.schema, Schema | None):

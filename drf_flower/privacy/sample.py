@@ -2,6 +2,9 @@
 
 No cell can raise an error, since an error would reveal it. A cell is also read the same whatever
 its column's dtype, because one odd cell can turn a column of numbers into floats or text.
+
+The readers in drf_flower.table do not serve here: they refuse bad cells, and choose a parser and a
+decimal mark by looking at the whole column.
 """
 
 import datetime
@@ -151,6 +154,9 @@ class PublicTable:
         table = _as_table(X, len(schema.columns))
         if y is None or len(y) != len(table):
             raise ValueError("X and y must have as many rows")
+        shape = y.shape if hasattr(y, "shape") else np.array(y, dtype=object).shape
+        if math.prod(shape[1:]) != 1:
+            raise ValueError("y must have one label for each row")
         if group is not None:
             table, self._people = split_off_group(table, group)
         try:
