@@ -11,7 +11,8 @@ from drf_flower.checks import require
 from drf_flower.cli.model_reading import as_in_training, count_unknown, model_kinds
 from drf_flower.cli.option_checks import refuse_beside_study
 from drf_flower.compiled import Array
-from drf_flower.evaluation.describing import cohort_of, with_codes
+from drf_flower.evaluation.describing import with_codes
+from drf_flower.federation.people import cohort_of
 from drf_flower.federation.policy import SitePolicy
 from drf_flower.federation.protocol import Evaluation
 from drf_flower.federation.site_table import SiteTable, people_by_any_sign, split_off_people

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from drf_flower.cohort import Cohort
 from drf_flower.compiled import Array
 from drf_flower.evaluation.baselines import fit_alone
-from drf_flower.evaluation.describing import cohort_of, with_codes
+from drf_flower.evaluation.describing import with_codes
 from drf_flower.evaluation.split import Pair, Split
+from drf_flower.federation.people import cohort_of
 from drf_flower.federation.protocol import Evaluation
 from drf_flower.forest.explain import mean_absolute_shap
 from drf_flower.forest.model import Forest

@@ -32,7 +32,7 @@ def count_type(most: int) -> np.dtype[Any]:
     return np.min_scalar_type(most)
 
 
-def in_steps(targets: Array, scale: Scale, bits: int) -> Array:
+def to_fixed_point(targets: Array, scale: Scale, bits: int) -> Array:
     """`targets` as whole steps on `scale`, clipped to what fits `bits` bits and a sign."""
     limit = 2**bits - 1
     return np.asarray(np.rint((targets - scale.centre) / scale.step).clip(-limit, limit), np.int64)

@@ -34,7 +34,8 @@ from drf_flower.tasks.task import TreeScores
 from drf_flower.threads import count_threads, in_order
 
 TOO_FEW = "it has too few rows to grow a tree"
-_SHAPE_NO_TREE = ("n_estimators", "n_jobs", "random_state", "verbose")  # of an estimator, here
+# An estimator's parameters that shape none of its trees, since the site sets or ignores them.
+_NOT_IN_RECIPE = ("n_estimators", "n_jobs", "random_state", "verbose")
 
 
 class _Targets(NamedTuple):
@@ -106,9 +107,14 @@ class GuardedGrower:
     estimator: Any
     n_jobs: int | None
 
+    @property
+    def row_seed(self) -> int:
+        """Draws the row that stands for each person, the same in every run."""
+        return derive_seed("person's row", secret=self.secret)
+
     def one_row_each(self, rows: Array) -> Array:
-        """The mask `rows` with one row of each person, the same in every run."""
-        return one_row_each(self.people, rows, derive_seed("person's row", secret=self.secret))
+        """The mask `rows` with one row of each person."""
+        return one_row_each(self.people, rows, self.row_seed)
 
     def common_classes(self, rows: Array) -> Array:
         """The agreed index of each class that the floor's number of people hold among `rows`."""
@@ -136,10 +142,8 @@ class GuardedGrower:
     @functools.cached_property
     def _bins(self) -> Bins:
         """From all people, so that no hold-out moves a cut."""
-        bins, counted = (
-            empty_bins(self._columns),
-            self.one_row_each(np.ones(len(self.values), bool)),
-        )
+        bins = empty_bins(self._columns)
+        counted = self.one_row_each(np.ones(len(self.values), bool))
         for at, column in enumerate(self._values.T):
             lanes = bins.edges[bins.lane_start[at] : bins.lane_start[at + 1]]
             cuts = round_cuts(column[counted], self.floor, len(lanes) * EDGES_PER_LANE)
@@ -201,7 +205,7 @@ class GuardedGrower:
             used = TreeSettings.of_estimator(self.estimator).with_floor(self.floor, n_people)
             settings = used = replace(used, bootstrap=True)
             given = self.estimator.get_params().items()
-            terms = repr((type(self.estimator), [p for p in given if p[0] not in _SHAPE_NO_TREE]))
+            terms = repr((type(self.estimator), [p for p in given if p[0] not in _NOT_IN_RECIPE]))
         lanes = np.argsort(np.argsort(feature_order(self._columns))[self._bins.lane_features])
         recipe = self.digest(terms.encode(), self._codes[lanes], targets.values, training)
         if leaving and not self.in_study:

@@ -1,4 +1,4 @@
-"""People, who may have several rows: counting them, and telling how many differ between tables."""
+"""People, who may have several rows: counting and describing them, and telling who has changed."""
 
 import hashlib
 import zlib
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from drf_flower.cohort import Cohort
 from drf_flower.compiled import Array
 from drf_flower.schema import Schema
 from drf_flower.table.columns import as_text
@@ -82,3 +83,27 @@ def one_row_each(people: Array | None, rows: Array, seed: int) -> Array:
     chosen = np.zeros(len(rows), bool)
     chosen[shuffled[np.unique(people[shuffled], return_index=True)[1]]] = True
     return chosen
+
+
+def cohort_of(
+    schema: Schema,
+    values: Array,
+    targets: Array,
+    people: Array | None,
+    floor: int = 1,
+    seed: int = 0,
+) -> Cohort | None:
+    """A summary of one row of each person, or None if they are fewer than `floor`.
+
+    Args:
+        schema: That of the encoded `values` and `targets`.
+        values: The rows.
+        targets: Their targets. A row without a usable one is left out.
+        people: Each row's person, numbered from 0. With None, each row is a person.
+        floor: The fewest people behind a figure.
+        seed: Draws each person's row.
+    """
+    rows = one_row_each(people, schema.task.usable(targets), seed)
+    if np.count_nonzero(rows) < floor:
+        return None
+    return Cohort.of(schema, values[rows], targets[rows], floor)

@@ -76,6 +76,11 @@ def _open(packet: Packet | str, reply_type: Any) -> tuple[str | None, Any]:
     return name, reply
 
 
+def _by_site(reasons: Mapping[str, str]) -> str:
+    """A sentence for each site in `reasons`, in site order."""
+    return " ".join(f"Site {site}: {reasons[site]}." for site in sorted_categories(reasons))
+
+
 def _add_to(totals: list[Array], reply: Sums) -> None:
     if [(v.dtype, len(v)) for v in reply.vectors] != [(v.dtype, len(v)) for v in totals]:
         raise ValueError("its sums have the wrong size or type")
@@ -135,10 +140,8 @@ class Run:
         self.notes: list[str] = []
         self.validation: tuple[Array, Array] | None = None
         self.rounds, self.upload_bytes = 0, Counter[str]()
-        self._id, self._exchanges = (
-            study.fingerprint if study.consortium else secrets.token_hex(8),
-            0,
-        )
+        self._id = study.fingerprint if study.consortium else secrets.token_hex(8)
+        self._exchanges = 0
         self._peers: dict[str, SumKey] | None = None
         self._relayed: dict[str, Any] = {}  # the fields of the next Ask that hold a sealed sum
 
@@ -172,13 +175,13 @@ class Run:
             self.nodes.pop(site, None)
         if reasons and self.study.consortium:
             mendable = all(isinstance(reason, _Absence) for reason in reasons.values())
-            told = " ".join(f"Site {site}: {self.left_out[site]}." for site in reasons)
+            told = _by_site({site: self.left_out[site] for site in reasons})
             raise (Interrupted if mendable else ValueError)(f"A study needs every site. {told}")
 
     def _require_sites(self, least: int) -> None:
         if len(self.nodes) < least:
-            reasons = "".join(f" Site {site}: {why}." for site, why in self.left_out.items())
-            raise ValueError(f"{len(self.nodes)} sites can train, and {least} must.{reasons}")
+            told = _by_site(self.left_out)
+            raise ValueError(f"{len(self.nodes)} sites can train, and {least} must. {told}".strip())
 
     def _pack(self, request: Message, peers: dict[str, SumKey] | None = None) -> Packet:
         self._exchanges += 1
@@ -254,7 +257,7 @@ class Run:
         public = study.schema or _shared(described)
         schema, misfits, notes = agree(described, study.task, public, study.classes)
         if misfits and self.strict:
-            raise ValueError(" ".join(f"Site {site}: {why}." for site, why in misfits.items()))
+            raise ValueError(_by_site(misfits))
         self._leave_out(misfits)
         self._require_sites(study.min_sites)
         if len(schema.classes) == 1:
@@ -390,5 +393,5 @@ class Run:
     ) -> Conversation[None]:
         if failed := (yield from self.exchange(request, reply_type, accept, self._sum_keys())):
             self._leave_out(failed)
-            reasons = " ".join(f"Site {site}: {self.left_out[site]}." for site in failed)
-            raise ValueError(f"A sum over all sites failed. {reasons}")
+            told = _by_site({site: self.left_out[site] for site in failed})
+            raise ValueError(f"A sum over all sites failed. {told}")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from drf_flower.cohort import Cohort
 from drf_flower.compiled import Array
 from drf_flower.federation.guarded_trees import GuardedGrower
-from drf_flower.federation.people import one_row_each
+from drf_flower.federation.people import cohort_of
 from drf_flower.federation.protocol import Evaluation, Finish, Refused
 from drf_flower.federation.site_rows import Sampled, SiteRows
 from drf_flower.forest.explain import mean_absolute_shap
@@ -83,13 +83,8 @@ def _tally(rows: SiteRows, scored: Array, outputs: Array, floor: int, rival: Any
 
 
 def _cohort(rows: SiteRows, floor: int) -> Cohort | None:
-    usable = rows.schema.task.usable(rows.targets)
-    one_each = (
-        rows.guard.one_row_each(usable) if rows.guard else one_row_each(rows.people, usable, 0)
-    )
-    if np.count_nonzero(one_each) < floor:
-        return None
-    return Cohort.of(rows.schema, rows.values[one_each], rows.targets[one_each], floor)
+    seed = rows.guard.row_seed if rows.guard else 0
+    return cohort_of(rows.schema, rows.values, rows.targets, rows.people, floor, seed)
 
 
 def _rounded_importances(rows: SiteRows, importances: list[float]) -> list[float]:

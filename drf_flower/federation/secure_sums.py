@@ -55,6 +55,11 @@ def extended(transcript: bytes, request: Packet) -> bytes:
     return digest.digest()
 
 
+def hash_of(packet: Packet) -> bytes:
+    """The hash of one `packet` by itself."""
+    return extended(b"", packet)
+
+
 def _derive(secret: bytes, *context: object) -> bytes:
     info = msgspec.json.encode(("drf-flower sums 2", *context))
     return HKDF(SHA256(), KEY_BYTES, salt=None, info=info).derive(secret)

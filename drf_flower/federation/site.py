@@ -121,7 +121,7 @@ def read_ask(packet: Packet, registry: Registry) -> Ask[Any]:
 
 def _hash_of_model(forest: Forest) -> bytes:
     """Of all that shapes a prediction. The coordinator adds the records of the run."""
-    return secure_sums.extended(b"", pack(forest.without_records()))
+    return secure_sums.hash_of(pack(forest.without_records()))
 
 
 def _checked_name(name: str) -> str:
@@ -264,7 +264,7 @@ class Site:
             "reply": sent.type,
             "masked": bool(ask and ask.peers and not sent.reason),
             "bytes": answer.nbytes,
-            "sha256": secure_sums.extended(b"", answer).hex(),
+            "sha256": secure_sums.hash_of(answer).hex(),
         } | ({"reason": sent.reason} if sent.reason else {})
         with self.policy.file("replies.jsonl").open("ab") as file:
             file.write(msgspec.json.encode(entry) + b"\n")
@@ -272,7 +272,7 @@ class Site:
     def _answer_step(self, ask: Ask[Any], packet: Packet, approval: Approval) -> Packet:
         """Answer `ask` if it is the next step of the approved study, or starts it again."""
         approval.check(ask, self.registry[approval.study.methods[0]])
-        ask_hash = secure_sums.extended(b"", packet)
+        ask_hash = secure_sums.hash_of(packet)
         if self._last_step and self._last_step[0] == ask_hash and ask.round > 1:
             return self._last_step[1]
         if ask.round == 1:
@@ -283,9 +283,10 @@ class Site:
             raise Restart("it restarted during the run")
         approval.admit(ask.round, secure_sums.extended(self.state.transcript, packet))
         try:
-            noised = ask.method and self._private.handles(ask)
-            answer = self._answer_noised_step(ask, packet, approval) if noised else None
-            answer = answer or self._packed(self._answer(ask, packet))
+            if ask.method and self._private.handles(ask):
+                answer = self._answer_noised_step(ask, packet, approval)
+            else:
+                answer = self._packed(self._answer(ask, packet))
         except BaseException:
             self.state, self._last_step = RunState(), None  # no step may follow a failed one
             raise
@@ -354,7 +355,7 @@ class Site:
         return method
 
     def _describe(self, ask: Ask[Describe], packet: Packet) -> Description:
-        if ask.run != self.state.run:
+        if ask.run != self.state.run:  # a new name for the run earns no second evaluation
             self.state = RunState(ask.run, finished=self.state.finished)
         methods, state = [self._allowed(name) for name in ask.request.methods], self.state
         if self._private.handles(ask):

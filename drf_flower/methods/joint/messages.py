@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from drf_flower.federation.protocol import Count, Name, Sealed, Summed, Sums, TreeCount
-from drf_flower.federation.secure_sums import extended
+from drf_flower.federation.secure_sums import hash_of
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
 from drf_flower.packet import Ints, pack
@@ -114,4 +114,4 @@ class Built(Sums, frozen=True):
 
 def digest_of(trees: Trees) -> bytes:
     """The hash by which a site vouches for `trees`."""
-    return extended(b"", pack(trees))
+    return hash_of(pack(trees))

@@ -4,6 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
+from drf_flower.federation.private_side import ONLY_PRIVATE
 from drf_flower.federation.protocol import Refused
 from drf_flower.federation.site_rows import SiteRows
 from drf_flower.federation.spending import PrivateRows
@@ -39,7 +40,7 @@ def grow(rows: SiteRows, request: Grow) -> SiteTrees:
 def grow_privately(site: PrivateRows, request: Grow) -> SiteTrees:
     """The same as a private forest, for which `site` pays. Its scores come from noisy counts."""
     if site.privacy is None:
-        raise Refused("it answers only private requests")
+        raise Refused(ONLY_PRIVATE)
     request.settings.check(type(site.rows.schema.task))
     size = None if request.any_size else request.n_trees, request.settings.max_depth
     epsilon, delta = site.privacy.epsilon, site.privacy.delta

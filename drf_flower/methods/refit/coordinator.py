@@ -13,7 +13,7 @@ from drf_flower.forest.sparse import SparseRows, starts_of
 from drf_flower.forest.trees import Trees
 from drf_flower.methods.merge.coordinator import collect_trees
 from drf_flower.methods.merge.messages import Grow
-from drf_flower.methods.refit.leaves import LeafPooling, bare, pooling_for
+from drf_flower.methods.refit.leaves import LeafPooling, pooling_for, splits_only
 from drf_flower.methods.refit.messages import CALIBRATION_UNIT, Calibrate, SumLeaves
 from drf_flower.study import Study
 
@@ -28,7 +28,7 @@ def _pooled_leaves(
     bytes_before = starts_of(trees.leaf_counts) * leaf_bytes
     batch_of_tree = bytes_before[:-1] // max(ROUND_BYTES, bytes_before[-1] // MOST_SUM_ROUNDS + 1)
     for batch in np.unique(batch_of_tree):
-        part = bare(trees.take(np.flatnonzero(batch_of_tree == batch)))
+        part = splits_only(trees.take(np.flatnonzero(batch_of_tree == batch)))
         n_leaves = len(part.leaves.sizes)
         layout = pooling.layout(n_leaves, run.total_rows)
         counts, *sums = yield from run.total(SumLeaves(part, run.total_rows, scale), layout)

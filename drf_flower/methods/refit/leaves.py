@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from drf_flower.compiled import Array
-from drf_flower.federation.fixed_point import Layout, Scale, count_type, in_steps
+from drf_flower.federation.fixed_point import Layout, Scale, count_type, to_fixed_point
 from drf_flower.forest.leaf_sums import sum_by_leaf
 from drf_flower.forest.model import Forest
 from drf_flower.forest.sparse import SparseRows
@@ -30,7 +30,7 @@ _SHARPNESS, _PRIOR_PART = (
 _PRIOR_WEIGHT = 1 + _PRIOR_PART * (_SHARPNESS - 1)
 
 
-def bare(trees: Trees) -> Trees:
+def splits_only(trees: Trees) -> Trees:
     """The splits of `trees` alone."""
     nothing = SparseRows.empty(len(trees))
     emptied = trees.with_leaves(SparseRows.empty(int(trees.leaf_counts.sum())))
@@ -182,7 +182,7 @@ class PooledMeans(LeafPooling):
         return Scale(round(middle / step) * step, step)
 
     def sums(self, request: SumLeaves, values: Array, targets: Array) -> list[Array]:
-        steps = in_steps(targets, request.scale, _step_bits(request.total_rows))
+        steps = to_fixed_point(targets, request.scale, _step_bits(request.total_rows))
         amounts = np.column_stack([np.ones_like(steps), steps])
         counts, sums = sum_by_leaf(self.schema, request.trees, values, amounts, None, self.n_jobs).T
         return [counts.astype(count_type(request.total_rows)), sums.astype(np.uint64)]
@@ -197,8 +197,8 @@ class PooledMeans(LeafPooling):
     def measure(self, request: Calibrate, values: Array, targets: Array, counted: bool) -> Array:
         """The number of rows, and their absolute error under each stretch."""
         counts, sums = request.trees.leaves.dense(2).T
-        truth = in_steps(targets, request.scale, _step_bits(request.total_rows))
-        numbers, router = request.trees.leaf_numbers(), bare(request.trees)
+        truth = to_fixed_point(targets, request.scale, _step_bits(request.total_rows))
+        numbers, router = request.trees.leaf_numbers(), splits_only(request.trees)
         stretched, errors = self._stretcher(counts, sums), np.zeros(len(_STRETCHES))
         for block, reached in Forest(self.schema, router, "mean").reached(values, self.n_jobs):
             leaves = numbers[reached]
