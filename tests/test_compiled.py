@@ -84,4 +84,4 @@ def test_of_ten_sites_that_start_together_one_compiles(tmp_path):
     outputs = [site.communicate()[0].decode() for site in sites]
     assert all("[0 1 2 3]" in output for output in outputs)
     assert "compiling its kernels" in "".join(outputs)
-    assert len(re.findall("data saved to .*grow_tree", "".join(outputs))) == 1
+    assert len(re.findall("data saved to .*grow_batch", "".join(outputs))) == 1

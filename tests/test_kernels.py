@@ -38,7 +38,7 @@ from drf_flower.forest.leaf_sums import sum_by_leaf
 from drf_flower.forest.model import Forest
 from drf_flower.forest.out_of_bag import predict_left_out
 from drf_flower.forest.rare import claim_edges, rare_rows
-from drf_flower.forest.sampling import draw_sample, plan_sampling
+from drf_flower.forest.sampling import draw_samples, plan_sampling
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, _count_table_leaves
@@ -179,7 +179,7 @@ def test_the_split_is_the_best_one(criterion, seed, n_rows, n_values, n_classes,
     assert remaining(chosen, y, weights, criterion) == pytest.approx(expected)
 
 
-@oracle_for("forest.grower", "grow_tree _write_leaf _breadth_first _push")
+@oracle_for("forest.grower", "grow_batch _grow_tree _write_leaf _breadth_first _push")
 @oracle_for("forest.splitter", "split_code midway")
 @pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error"])
 @pytest.mark.parametrize(("min_leaf", "max_depth", "heaviest"), [(1, 99, 1), (3, 4, 10**5)])
@@ -301,10 +301,11 @@ def test_a_fresh_tree_predicts_the_rows_that_it_left_out():
     bins = find_bins(schema, X)
     table = BinnedRows(schema, bins, bin_rows(bins, X), y)
 
-    def on_tree(_, tree):
-        seen.append((tree.space.sample[rows] > 0, predict_left_out(tree, table.codes, rows)))
+    def on_batch(fresh):
+        predictions = predict_left_out(fresh, table.codes, rows)
+        seen.extend(zip(fresh.batch.samples[:, rows] > 0, predictions, strict=True))
 
-    trees = grow_trees(table, TreeSettings.of(Regression), range(2), 0, on_tree=on_tree)
+    trees = grow_trees(table, TreeSettings.of(Regression), range(2), 0, on_batch=on_batch)
     for tree, (in_bag, predictions) in enumerate(seen):
         leaves = trees.leaf_numbers()[[naive_leaf(trees, tree, row) for row in X[rows]]]
         expected = np.where(in_bag, np.nan, trees.leaves.values[leaves])
@@ -327,7 +328,7 @@ def test_features_are_drawn_until_enough_are_seen_and_one_varies(max_features):
     assert shares == pytest.approx(np.bincount(naive, minlength=6) / 5000, abs=0.04)
 
 
-@oracle_for("forest.sampling", "draw_sample")
+@oracle_for("forest.sampling", "draw_samples _draw_sample")
 @given(
     seed=seeds,
     choices=st.sampled_from([[1], [0, 1], [0, 0.5, 3]]),
@@ -349,7 +350,7 @@ def test_a_sample_counts_each_row_as_often_as_it_is_drawn(seed, choices, n_draws
         max_samples=n_draws, class_weight="balanced_subsample" if balanced else None
     )
     sampling, sample = plan_sampling("abc", labels, weights, growth, 5), np.empty(60, np.int64)
-    draw_sample(sampling, seed, np.empty(3, np.int64), sample)
+    draw_samples(sampling, np.array([seed]), np.empty(3, np.int64), sample[None])
     assert np.array_equal(sample, labels * 2**32 + counts)
 
 

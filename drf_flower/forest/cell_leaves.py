@@ -11,7 +11,7 @@ import numpy as np
 from drf_flower.compiled import Array, kernel, unsigned
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.splitter import LANE_SIZE, LOW_HALF, goes_right
-from drf_flower.forest.workspace import Workspace
+from drf_flower.forest.workspace import NODE, Batch
 
 
 class _Room(NamedTuple):
@@ -76,10 +76,16 @@ class CellLeaves:
             values=np.empty(2 * n_rows),
         )
 
-    def of_tree(self, nodes: Array, space: Workspace) -> SparseRows:
-        """The leaves of the tree with these `nodes`, which was the last to grow in `space`."""
-        rows, room = space.rows[: np.count_nonzero(space.sample)], self._room
-        table = self._codes, rows, space.sample, self._cells, self._scores
-        n_leaves, n_entries = _fill_leaves(nodes, *table, room)
+    def of_batch(self, batch: Batch, n_trees: int) -> SparseRows:
+        """The leaves of the first `n_trees` trees of `batch`."""
+        return SparseRows.join([self._of_tree(batch, tree) for tree in range(n_trees)])
+
+    def _of_tree(self, batch: Batch, tree: int) -> SparseRows:
+        sample, room = batch.samples[tree], self._room
+        nodes = batch.nodes[batch.starts[tree, NODE] : batch.starts[tree + 1, NODE]]
+        rows = batch.rows[tree, : np.count_nonzero(sample)]
+        n_leaves, n_entries = _fill_leaves(
+            nodes, self._codes, rows, sample, self._cells, self._scores, room
+        )
         filled = room.sizes[:n_leaves], room.columns[:n_entries], room.values[:n_entries]
         return SparseRows(*(array.copy() for array in filled))

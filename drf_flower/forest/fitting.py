@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from sklearn.utils import check_random_state
 
 from drf_flower.compiled import Array
 from drf_flower.forest.binning import bin_table
-from drf_flower.forest.growth import BinnedRows, FreshTree, grow_trees
+from drf_flower.forest.growth import BinnedRows, FreshTrees, grow_trees
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.forest.model import Forest
 from drf_flower.forest.out_of_bag import out_of_bag_outputs, predict_left_out, residual_rows
@@ -85,10 +86,10 @@ def seed_from(random_state: Any) -> int:
 
 
 @contextmanager
-def _progress(n_trees: int, shown: bool) -> Iterator[Callable[[], None]]:
-    """Gives a function to call for each grown tree, from any thread."""
+def _progress(n_trees: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each number of newly grown trees, from any thread."""
     if not shown:
-        yield lambda: None
+        yield lambda _: None
         return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -96,7 +97,7 @@ def _progress(n_trees: int, shown: bool) -> Iterator[Callable[[], None]]:
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task("Growing trees", total=n_trees)
-        yield lambda: bar.advance(task)
+        yield partial(bar.advance, task)
 
 
 def fit_forest(
@@ -136,16 +137,18 @@ def fit_forest(
     records: dict[int, TreeRecord] = {}
     left_out: dict[int, Array] = {}
 
-    def on_tree(index: int, tree: FreshTree) -> None:
-        records[index] = TreeRecord.of(fit, tree, schema.task.statistic == "sums")
+    def on_batch(fresh: FreshTrees) -> None:
+        made = TreeRecord.of_batch(fit, fresh, schema.task.statistic == "sums")
+        records.update(zip(fresh.indices, made, strict=True))
         if watched is not None and not earlier:
-            left_out[index] = predict_left_out(tree, codes, watched)
-        advance()
+            predictions = predict_left_out(fresh, codes, watched)
+            left_out.update(zip(fresh.indices, predictions, strict=True))
+        advance(len(made))
 
     lists = list_lanes(bins, codes) if isinstance(table, SparseTable) else None
     binned = BinnedRows(schema, bins, codes, targets, weights, lists)
     with _progress(len(indices), verbose) as advance:
-        trees = grow_trees(binned, settings, indices, seed, n_jobs=n_jobs, on_tree=on_tree)
+        trees = grow_trees(binned, settings, indices, seed, n_jobs=n_jobs, on_batch=on_batch)
     if voting == "wv":
         trees = _with_vote_weights(Forest(schema, trees), rows, np.flatnonzero(held), n_jobs)
     known: Records = tuple(records[index] for index in indices)

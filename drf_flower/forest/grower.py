@@ -1,6 +1,6 @@
-"""The grower: the kernel that grows one tree, depth first, on binned rows.
+"""The grower: the kernel that grows trees, each depth first, on binned rows.
 
-`Workspace.rows` lists the rows of the tree's sample, and each node owns one stretch of that list.
+`Batch.rows` lists the rows of a tree's sample, and each node owns one stretch of that list.
 A stack holds the nodes that wait. For each of them the grower
 
 1. totals its classes or targets, and makes it a leaf if it is pure, too deep or too small;
@@ -46,7 +46,17 @@ from drf_flower.forest.splitter import (
     purity_of,
     split_code,
 )
-from drf_flower.forest.workspace import RANKED_ROWS, FinishedTree, Rules, TrainingSet, Workspace
+from drf_flower.forest.workspace import (
+    ENTRY,
+    LEAF,
+    NODE,
+    RANKED_ROWS,
+    TABLE_ROW,
+    Batch,
+    Rules,
+    TrainingSet,
+    Workspace,
+)
 
 # These constants affect only speed.
 _CACHED_BYTES = 2**23  # stays in the shared cache; the codes of larger tables are worth prefetching
@@ -56,7 +66,7 @@ _LINES_AHEAD = 48  # about as many loads as a core can have under way
 
 @inlined
 def _count_classes(
-    space: Workspace, search: Search, rules: Rules, rows: Array
+    space: Workspace, search: Search, rules: Rules, sample: Array, rows: Array
 ) -> tuple[Node, float]:
     """Number the node's classes as channels, and fill `node_sample` and `search.totals`.
 
@@ -67,7 +77,7 @@ def _count_classes(
     if len(channel_of) == 2:  # the common case needs no tables
         second = 0
         for at in range(len(rows)):
-            packed = node_sample[at] = space.sample[rows[at]]
+            packed = node_sample[at] = sample[rows[at]]
             weight += packed & LOW_HALF
             second += packed & LOW_HALF & -(packed >> 32)  # the weight, if the class is 1
         totals[0], totals[1] = weight - second, second
@@ -78,7 +88,7 @@ def _count_classes(
             # Rows take turns among four sums a class. With one, each addition in a run of the
             # same class would wait for the one before.
             for at in range(len(rows)):
-                packed = node_sample[at] = space.sample[rows[at]]
+                packed = node_sample[at] = sample[rows[at]]
                 space.histogram[unsigned(4 * (packed >> 32) + (at & 3))] += packed & LOW_HALF
             for label in range(len(channel_of)):
                 total = 0
@@ -94,7 +104,7 @@ def _count_classes(
                 node_sample[at] = channel_of[unsigned(packed >> 32)] << 32 | packed & LOW_HALF
         else:
             for at in range(len(rows)):
-                packed = space.sample[rows[at]]
+                packed = sample[rows[at]]
                 label = unsigned(packed >> 32)
                 channel = channel_of[label]
                 if channel < 0:
@@ -116,13 +126,13 @@ def _count_classes(
 
 @inlined
 def _sum_targets(
-    data: TrainingSet, space: Workspace, rules: Rules, rows: Array
+    data: TrainingSet, space: Workspace, rules: Rules, sample: Array, rows: Array
 ) -> tuple[Node, float]:
     """_count_classes for regression. Centring on the first target keeps the sums precise."""
     centre = data.targets[rows[0]]
     weight, amount, squares = 0, 0.0, 0.0
     for at in range(len(rows)):
-        row_weight, target = space.sample[rows[at]], data.targets[rows[at]] - centre
+        row_weight, target = sample[rows[at]], data.targets[rows[at]] - centre
         space.node_sample[at], space.amounts[at] = row_weight, row_weight * target
         weight += row_weight
         amount += row_weight * target
@@ -133,12 +143,12 @@ def _sum_targets(
 
 @inlined
 def _sum_counts(
-    data: TrainingSet, space: Workspace, rules: Rules, rows: Array
+    data: TrainingSet, space: Workspace, rules: Rules, sample: Array, rows: Array
 ) -> tuple[Node, float]:
     """_sum_targets for the Poisson criterion, which changes if its targets are centred."""
     weight, amount, varies = 0, 0.0, False
     for at in range(len(rows)):
-        row_weight, target = space.sample[rows[at]], data.targets[rows[at]]
+        row_weight, target = sample[rows[at]], data.targets[rows[at]]
         space.node_sample[at], space.amounts[at] = row_weight, row_weight * target
         weight += row_weight
         amount += row_weight * target
@@ -268,11 +278,11 @@ def _write_leaf(space: Workspace, search: Search, node: Node, first: int) -> int
 
 
 @inlined
-def _mean_target(data: TrainingSet, space: Workspace, rows: Array) -> float:
+def _mean_target(data: TrainingSet, sample: Array, rows: Array) -> float:
     """The mean target of `rows`, which for two classes is the share of the second."""
     weight, amount = 0, 0.0
     for row in rows:
-        packed = space.sample[row]
+        packed = sample[row]
         weight += packed & LOW_HALF
         amount += (packed & LOW_HALF) * (data.targets[row] if len(data.targets) else packed >> 32)
     return amount / weight
@@ -296,29 +306,31 @@ def _clip_leaf(
 
 
 @inlined
-def _breadth_first(space: Workspace, finished: FinishedTree, n_nodes: int) -> tuple[int, int, int]:
-    """Copy the linked nodes into `finished`. Returns the counts of nodes, leaves and entries."""
-    nodes = finished.nodes  # beyond `at`, it is the queue: indices of linked nodes that wait
-    nodes[0], queued, n_leaves, n_entries = 0, 1, 0, 0
+def _breadth_first(space: Workspace, batch: Batch, tree: int, n_nodes: int) -> None:
+    """Copy the linked nodes into `batch`, as its tree number `tree`."""
+    starts, ends = batch.starts[tree], batch.starts[tree + 1]
+    nodes = batch.nodes[starts[NODE] :]  # beyond `at`, it is the queue of linked nodes that wait
+    nodes[0], queued, table_row, n_entries = 0, 1, starts[TABLE_ROW], starts[ENTRY]
     for at in range(n_nodes):
-        index, leaf = unsigned(nodes[at]), unsigned(at - queued // 2)
+        index, leaf = unsigned(nodes[at]), unsigned(starts[LEAF] + at - queued // 2)
         linked = space.linked_nodes[index]
         # A split's entries are overwritten by the next leaf's, which spares a branch.
-        finished.counts[leaf, 0] = space.node_counts[index, 0]
-        finished.counts[leaf, 1] = space.node_counts[index, 1]
-        finished.impurities[leaf] = space.node_impurities[index]
+        batch.counts[leaf, 0] = space.node_counts[index, 0]
+        batch.counts[leaf, 1] = space.node_counts[index, 1]
+        batch.impurities[leaf] = space.node_impurities[index]
         nodes[at] = linked[0]
         if linked[0] > 0:
             nodes[queued], nodes[queued + 1] = linked[1], linked[1] + 1
             queued += 2
         elif linked[0] == 0:
-            finished.leaf_sizes[n_leaves] = linked[2]
-            n_leaves += 1
+            batch.leaf_sizes[table_row] = linked[2]
+            table_row += 1
             for entry in range(linked[1], linked[1] + linked[2]):
-                finished.leaf_columns[n_entries] = space.leaf_columns[entry]
-                finished.leaf_values[n_entries] = space.leaf_values[entry]
+                batch.leaf_columns[n_entries] = space.leaf_columns[entry]
+                batch.leaf_values[n_entries] = space.leaf_values[entry]
                 n_entries += 1
-    return n_nodes, n_leaves, n_entries
+    ends[NODE], ends[LEAF] = starts[NODE] + n_nodes, starts[LEAF] + n_nodes // 2 + 1
+    ends[TABLE_ROW], ends[ENTRY] = table_row, n_entries
 
 
 @inlined
@@ -355,8 +367,8 @@ def _make_best_split(
     return _push(space.stack, top, (left, start, middle, depth + 1, 0)), n_nodes + 2
 
 
-@kernel
-def grow_tree(
+@inlined
+def _grow_tree(
     data: TrainingSet,
     lists: SparseLanes | None,
     rules: Rules,
@@ -364,29 +376,17 @@ def grow_tree(
     seed: int,
     space: Workspace,
     search: Search,
-    finished: FinishedTree,
-) -> tuple[int, int, int]:
-    """Grow one tree.
-
-    Args:
-        data: The binned table.
-        lists: Those of its sparse lanes, if it has any.
-        rules: When to stop, and how to score cuts.
-        constraints: Any others. The Poisson criterion needs some, if only idle ones.
-        seed: Of the features that each node draws.
-        space: Memory from `new_workspace`, with this tree's sample and order of features.
-        search: Memory from `new_search`.
-        finished: Takes the tree.
-
-    Returns:
-        How many nodes, rows of the leaf table and entries of that table `finished` holds.
-    """
+    sample: Array,
+    tree_rows: Array,
+    gains: Array,
+) -> int:
+    """Grow one tree as linked nodes in `space`, and return their number."""
     n_rows = 0
-    for row in range(len(space.sample)):
-        space.rows[unsigned(n_rows)] = row
-        n_rows += space.sample[row] & LOW_HALF > 0
-    for feature in range(len(finished.gains)):
-        finished.gains[feature] = 0.0
+    for row in range(len(sample)):
+        tree_rows[unsigned(n_rows)] = row
+        n_rows += sample[row] & LOW_HALF > 0
+    for feature in range(len(gains)):
+        space.features[feature], gains[feature] = data.feature_order[feature], 0.0
     stack, regression = space.stack, rules.criterion >= SQUARED_ERROR
     # Nodes are numbered when their parent's split is found, and counted when it is made.
     zero = signed(0)  # for a literal 0, numba would compile each function that takes it twice
@@ -394,20 +394,18 @@ def grow_tree(
     top = _push(stack, zero, (zero, zero, signed(n_rows), zero, zero))
     while top or n_found:
         if constraints is not None and not top:
-            top, n_nodes = _make_best_split(
-                space, constraints, rules, n_found, n_nodes, finished.gains
-            )
+            top, n_nodes = _make_best_split(space, constraints, rules, n_found, n_nodes, gains)
             n_found -= 1
         top -= 1
         at, start, stop = signed(stack[top, 0]), signed(stack[top, 1]), signed(stack[top, 2])
         depth, n_constant = signed(stack[top, 3]), signed(stack[top, 4])
-        rows, linked = space.rows[start:stop], space.linked_nodes[at]
+        rows, linked = tree_rows[start:stop], space.linked_nodes[at]
         if constraints is not None and rules.criterion == POISSON:
-            node, impurity = _sum_counts(data, space, rules, rows)
+            node, impurity = _sum_counts(data, space, rules, sample, rows)
         elif regression:
-            node, impurity = _sum_targets(data, space, rules, rows)
+            node, impurity = _sum_targets(data, space, rules, sample, rows)
         else:
-            node, impurity = _count_classes(space, search, rules, rows)
+            node, impurity = _count_classes(space, search, rules, sample, rows)
         if impurity > 0 and depth < rules.max_depth and len(rows) >= rules.min_split:
             node_seed = random_below(seed, at, 2**53)
             gain, feature, lane, last_left, side, n_constant = _find_split(
@@ -434,14 +432,14 @@ def grow_tree(
                     direction = constraints.directions[feature] * (last_left != LAST_BIN)
                     halfway = 0.0
                     if direction:
-                        halfway += _mean_target(data, space, space.rows[start:middle]) / 2
-                        halfway += _mean_target(data, space, space.rows[middle:stop]) / 2
+                        halfway += _mean_target(data, sample, tree_rows[start:middle]) / 2
+                        halfway += _mean_target(data, sample, tree_rows[middle:stop]) / 2
                     bound_children(constraints.bounds, at, left, direction, halfway)
                     if constraints.max_leaves:
                         split = feature, start, middle, stop, depth
                         n_found = add_split(constraints.frontier, n_found, at, gain, split)
                         continue
-                finished.gains[feature] += max(gain, 0.0)
+                gains[feature] += max(gain, 0.0)
                 top = _push(stack, top, (left + 1, middle, stop, depth + 1, n_constant))
                 top = _push(stack, top, (left, start, middle, depth + 1, n_constant))
                 n_nodes += 2
@@ -456,4 +454,35 @@ def grow_tree(
         if constraints is not None:
             _clip_leaf(space, search, node, constraints.bounds, at, n_entries)
         n_entries += linked[2]
-    return _breadth_first(space, finished, n_nodes)
+    return int(n_nodes)
+
+
+@kernel
+def grow_batch(
+    data: TrainingSet,
+    lists: SparseLanes | None,
+    rules: Rules,
+    constraints: Constraints | None,
+    seeds: Array,
+    space: Workspace,
+    search: Search,
+    batch: Batch,
+) -> None:
+    """Grow a tree for each seed. On a small table, a call from Python costs as much as a tree.
+
+    Args:
+        data: The binned table.
+        lists: Those of its sparse lanes, if it has any.
+        rules: When to stop, and how to score cuts.
+        constraints: Any others. The Poisson criterion needs some, if only idle ones.
+        seeds: By tree: of the features that each node draws.
+        space: Memory from `new_workspace`.
+        search: Memory from `new_search`.
+        batch: Has each tree's sample, and takes the trees.
+    """
+    for tree in range(len(seeds)):
+        sample, rows, gains = batch.samples[tree], batch.rows[tree], batch.gains[tree]
+        n_nodes = _grow_tree(
+            data, lists, rules, constraints, seeds[tree], space, search, sample, rows, gains
+        )
+        _breadth_first(space, batch, tree, n_nodes)

@@ -1,28 +1,37 @@
 """Growing many trees: each gets its seeds and its sample, and the threads share them out."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import astuple
 
 from drf_flower.checks import refuse_past, within
 from drf_flower.compiled import Array
 from drf_flower.forest.binning import Bins
 from drf_flower.forest.cell_leaves import CellLeaves
-from drf_flower.forest.grower import grow_tree
-from drf_flower.forest.sampling import Sampling, draw_sample, plan_sampling
+from drf_flower.forest.grower import grow_batch
+from drf_flower.forest.sampling import Sampling, draw_samples, plan_sampling
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.sparse_lanes import SparseLanes
 from drf_flower.forest.splitter import LANE_SIZE, new_search
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, on_edges
-from drf_flower.forest.workspace import FinishedTree, TrainingSet, Workspace, new_workspace
+from drf_flower.forest.workspace import (
+    ENTRY,
+    NODE,
+    TABLE_ROW,
+    Batch,
+    TrainingSet,
+    new_batch,
+    new_workspace,
+)
 from drf_flower.limits import MAX_TREES_TIMES_CLASSES
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
 from drf_flower.threads import in_threads, stop_if_cancelled
+
+_BATCH_ROWS = 2**15  # of all trees that grow in one call, which then takes a few milliseconds
 
 
 def feature_order(schema: Schema) -> Array:
@@ -42,35 +51,42 @@ class BinnedRows(NamedTuple):
     lists: SparseLanes | None = None  # from list_lanes; they only speed up a sparse table
 
 
-class FreshTree(NamedTuple):
-    """A tree that has just grown, in memory that its thread's next tree will overwrite."""
+class FreshTrees(NamedTuple):
+    """Trees that have just grown, in memory that their thread's next batch will overwrite."""
 
+    indices: Sequence[int]  # in the forest
     sampling: Sampling
-    rows_seed: int  # of its draw from `sampling`
-    space: Workspace
-    finished: FinishedTree
-    n_leaves: int
+    rows_seeds: list[int]  # of their draws from `sampling`
+    batch: Batch
 
 
-class _GrownTree(NamedTuple):
+class _GrownTrees(NamedTuple):
+    sizes: Array
     nodes: Array
-    leaf_sizes: Array
-    leaf_columns: Array
-    leaf_values: Array
-    used_features: Array
-    gains: Array  # beside used_features
+    leaves: SparseRows
+    gains: SparseRows
 
 
-def _copy_tree(finished: FinishedTree, n_nodes: int, n_leaves: int, n_entries: int) -> _GrownTree:
-    """The filled part of `finished`, which the next tree will overwrite."""
-    used = finished.gains.nonzero()[0]
-    return _GrownTree(
-        finished.nodes[:n_nodes].copy(),
-        finished.leaf_sizes[:n_leaves].copy(),
-        finished.leaf_columns[:n_entries].copy(),
-        finished.leaf_values[:n_entries].copy(),
-        used,
-        finished.gains[used],
+def _copy_trees(batch: Batch, n_trees: int) -> _GrownTrees:
+    """The filled part of `batch`."""
+    starts = batch.starts[: n_trees + 1]
+    entries = slice(starts[-1, ENTRY])
+    leaves = SparseRows(
+        batch.leaf_sizes[: starts[-1, TABLE_ROW]].copy(),
+        batch.leaf_columns[entries].copy(),
+        batch.leaf_values[entries].copy(),
+    )
+    sizes, nodes = np.diff(starts[:, NODE]), batch.nodes[: starts[-1, NODE]].copy()
+    return _GrownTrees(sizes, nodes, leaves, SparseRows.of(batch.gains[:n_trees]))
+
+
+def _joined(parts: Iterable[_GrownTrees]) -> _GrownTrees:
+    sizes, nodes, leaves, gains = zip(*parts, strict=True)
+    return _GrownTrees(
+        np.concatenate(sizes),
+        np.concatenate(nodes),
+        SparseRows.join(leaves),
+        SparseRows.join(gains),
     )
 
 
@@ -84,7 +100,7 @@ def grow_trees(
     secret: bytes = b"",
     leaf_floor: int = 1,
     n_jobs: int | None = 1,
-    on_tree: Callable[[int, FreshTree], None] | None = None,
+    on_batch: Callable[[FreshTrees], None] | None = None,
 ) -> Trees:
     """Grow some of a forest's trees. Each depends on its index, not on the others.
 
@@ -97,7 +113,7 @@ def grow_trees(
         secret: Mixed into the bootstrap's seed, so that `seed` alone does not tell its rows.
         leaf_floor: The fewest distinct rows in a leaf, whatever `growth` allows.
         n_jobs: The threads to use. They change no result.
-        on_tree: Called with each tree's index and the tree, on the thread that grew it.
+        on_batch: Called with every few trees, on the thread that grew them.
     """
     schema, n_rows = table.schema, len(table.targets)
     growth.check_for_estimator(type(schema.task))
@@ -115,44 +131,38 @@ def grow_trees(
         amounts = scores[cells]
     order = feature_order(schema)
     rules = growth.with_floor(leaf_floor, len(sampling.rows)).rules(len(sampling.rows), len(order))
-    data = TrainingSet(table.codes, table.bins.lane_start, table.bins.lane_bins, amounts)
+    data = TrainingSet(table.codes, table.bins.lane_start, table.bins.lane_bins, amounts, order)
     constrained = growth.needs_constraints
+    # Constraints follow from one tree's sample.
+    at_once = 1 if constrained else max(1, _BATCH_ROWS // (n_rows + len(order)))
 
-    def work(start: int, stop: int) -> list[_GrownTree]:
-        space, finished = new_workspace(n_rows, len(order), schema.width)
+    def work(start: int, stop: int) -> list[_GrownTrees]:
+        space = new_workspace(n_rows, len(order), schema.width)
         search = new_search(min(n_rows, LANE_SIZE * schema.width), schema.width)
+        batch = new_batch(min(at_once, stop - start), n_rows, len(order))
         class_totals = np.empty(schema.width, np.int64)
         cell_leaves = CellLeaves(table.codes, cells, scores) if task.n_cells else None
         lists = table.lists and table.lists._replace(places=np.zeros(n_rows, np.uint32))
-        trees = []
-        for index in indices[start:stop]:
+        parts = []
+        for first in range(start, stop, at_once):
             stop_if_cancelled()
-            space.features[:] = order
-            rows_seed = derive_seed("rows", seed, site, int(index), secret=secret)
-            draw_sample(sampling, rows_seed, class_totals, space.sample)
-            features_seed = derive_seed("features", seed, site, int(index))
-            constraints = growth.constraints(space.sample, len(order)) if constrained else None
-            counts = grow_tree(
-                data, lists, rules, constraints, features_seed, space, search, finished
-            )
-            tree = _copy_tree(finished, *counts)
+            chosen = list(map(int, indices[first : min(first + at_once, stop)]))
+            rows_seeds = [derive_seed("rows", seed, site, at, secret=secret) for at in chosen]
+            draw_samples(sampling, np.array(rows_seeds), class_totals, batch.samples)
+            features_seeds = np.array([derive_seed("features", seed, site, at) for at in chosen])
+            constraints = growth.constraints(batch.samples[0], len(order)) if constrained else None
+            grow_batch(data, lists, rules, constraints, features_seeds, space, search, batch)
+            part = _copy_trees(batch, len(chosen))
             if cell_leaves:
-                sizes, columns, values = astuple(cell_leaves.of_tree(tree.nodes, space))
-                tree = tree._replace(leaf_sizes=sizes, leaf_columns=columns, leaf_values=values)
-            trees.append(tree)
-            if on_tree:
-                on_tree(index, FreshTree(sampling, rows_seed, space, finished, counts[0] // 2 + 1))
-        return trees
+                part = part._replace(leaves=cell_leaves.of_batch(batch, len(chosen)))
+            parts.append(part)
+            if on_batch:
+                on_batch(FreshTrees(chosen, sampling, rows_seeds, batch))
+        return parts
 
     if not len(indices):
         return Trees.none()
     # A row passes some twenty nodes, at about 2 ns for each feature, count and partition.
     nanoseconds = 40 * len(indices) * n_rows * (rules.max_features + 2)
-    trees = list(itertools.chain(*in_threads(work, len(indices), n_jobs, nanoseconds)))
-    tree_sizes = np.array([len(tree.nodes) for tree in trees], np.int32)
-    n_used = np.array([len(tree.used_features) for tree in trees], np.int32)
-    joined = _GrownTree(*map(np.concatenate, zip(*trees, strict=True)))
-    del trees  # on_edges copies the nodes again
-    leaves = SparseRows(joined.leaf_sizes, joined.leaf_columns, joined.leaf_values)
-    importances = SparseRows(n_used, joined.used_features.astype(np.int32), joined.gains)
-    return on_edges(table.bins, tree_sizes, joined.nodes, leaves, importances, site)
+    parts = itertools.chain(*in_threads(work, len(indices), n_jobs, nanoseconds))
+    return on_edges(table.bins, *_joined(parts), site)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from drf_flower.compiled import Array, kernel, unsigned
-from drf_flower.forest.growth import FreshTree
+from drf_flower.forest.growth import FreshTrees
 from drf_flower.forest.model import Forest
 from drf_flower.forest.prediction import encoded_blocks
 from drf_flower.forest.splitter import LANE_SIZE, LOW_HALF, goes_right
 from drf_flower.forest.tree_record import TreeRecord
+from drf_flower.forest.workspace import ENTRY, NODE, Batch
 from drf_flower.seeds import derive_seed
 
 _RESIDUAL_ROWS = 4096  # enough to place an interval's coverage within about a point
@@ -47,39 +48,44 @@ def out_of_bag_outputs(
 
 @kernel
 def _walk_left_out(
-    linked: Array, values: Array, codes: Array, sample: Array, rows: Array, room: Array, out: Array
+    batch: Batch, codes: Array, rows: Array, links: Array, room: Array, out: Array
 ) -> None:
-    """Write to `out` the leaf's value for each of `rows` that is not in `sample`.
+    """Write to `out`, as trees × `rows`, the leaf's value for each row outside the tree's sample.
 
     All rows take one step together, so that no load waits for the one before.
     """
-    walking, places, n_walking = room[0], room[1], 0
-    for at in range(len(rows)):
-        walking[unsigned(n_walking)], places[at] = at, 0
-        n_walking += sample[unsigned(rows[at])] & LOW_HALF == 0
-    while n_walking:
-        n_before, n_walking = n_walking, 0
-        for step in range(n_before):
-            at, node = walking[step], linked[places[step]]
-            if node[0] == 0:
-                out[at] = values[unsigned(node[1])]
-                continue
-            cut = unsigned(node[0] - 1) >> unsigned(1)
-            code = codes[cut // unsigned(LANE_SIZE), unsigned(rows[at])]
-            right = goes_right(code, (node[0] - 1 >> 1) & LANE_SIZE - 1, node[0] - 1 & 1)
-            walking[unsigned(n_walking)], places[unsigned(n_walking)] = at, node[1] + right
-            n_walking += 1
+    walking, places = room[0], room[1]
+    for tree in range(len(out)):
+        nodes = batch.nodes[batch.starts[tree, NODE] : batch.starts[tree + 1, NODE]]
+        values, n_splits, n_walking = batch.leaf_values[batch.starts[tree, ENTRY] :], 0, 0
+        for node in range(len(nodes)):  # a split links to its left child, and a leaf to its value
+            is_split = nodes[node] > 0
+            links[node] = 2 * n_splits + 1 if is_split else node - n_splits
+            n_splits += is_split
+        for at in range(len(rows)):
+            walking[unsigned(n_walking)], places[at] = at, 0
+            n_walking += batch.samples[tree, unsigned(rows[at])] & LOW_HALF == 0
+        while n_walking:
+            n_before, n_walking = n_walking, 0
+            for step in range(n_before):
+                at, split, link = walking[step], nodes[places[step]] - 1, links[places[step]]
+                if split < 0:
+                    out[tree, at] = values[link]
+                    continue
+                code = codes[unsigned(split >> 1) // unsigned(LANE_SIZE), unsigned(rows[at])]
+                right = goes_right(code, (split >> 1) & LANE_SIZE - 1, split & 1)
+                walking[unsigned(n_walking)], places[unsigned(n_walking)] = at, link + right
+                n_walking += 1
 
 
-def predict_left_out(tree: FreshTree, codes: Array, rows: Array) -> Array:
-    """A regression `tree`'s predictions for `rows` of the table's `codes`; NaN if it grew on one.
+def predict_left_out(fresh: FreshTrees, codes: Array, rows: Array) -> Array:
+    """The `fresh` regression trees' predictions for `rows` of the table's `codes`, as trees × rows.
 
-    It walks the tree while that is still in the cache. `out_of_bag_outputs` would first have to
-    pack the whole forest, which would slow every fit by a tenth.
+    They are NaN where a tree grew on the row. The walk finds the trees still in the cache.
+    `out_of_bag_outputs` would first have to pack the whole forest, which would slow every fit by
+    a tenth.
     """
-    space, predictions = tree.space, np.full(len(rows), np.nan)
-    room = np.empty((2, len(rows)), np.uint32)
-    _walk_left_out(
-        space.linked_nodes, space.leaf_values, codes, space.sample, rows, room, predictions
-    )
+    predictions = np.full((len(fresh.indices), len(rows)), np.nan)
+    links, room = np.empty(2 * codes.shape[1], np.uint32), np.empty((2, len(rows)), np.uint32)
+    _walk_left_out(fresh.batch, codes, rows, links, room, predictions)
     return predictions

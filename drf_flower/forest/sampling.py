@@ -7,7 +7,7 @@ weight, and a row of weight 0 is left out. Weights are whole numbers, so their s
   chance of being drawn.
 - Without one, it is its sample weight × its class weight, scaled up if these are not whole.
 
-`plan_sampling` does the work that all trees share, and `draw_sample` draws for one tree.
+`plan_sampling` does the work that all trees share, and `draw_samples` draws for each tree.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from drf_flower.compiled import Array, kernel, random_below, unsigned
+from drf_flower.compiled import Array, inlined, kernel, random_below, unsigned
 from drf_flower.forest.splitter import LOW_HALF
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_ROWS
@@ -100,9 +100,8 @@ def plan_sampling(
     )
 
 
-@kernel
-def draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) -> None:
-    """Fill `sample` with `sampling`'s draw for `seed`. `totals` is scratch, an int64 a class."""
+@inlined
+def _draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) -> None:
     rows, cumulative = sampling.rows, sampling.cumulative
     for row in range(len(sample)):
         sample[row] = sampling.start[row]
@@ -138,3 +137,13 @@ def draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) -> 
             if count:
                 weight = 1 + count * (_TOTAL_WEIGHT // len(totals)) // totals[label]
                 sample[row] = label << 32 | weight
+
+
+@kernel
+def draw_samples(sampling: Sampling, seeds: Array, totals: Array, samples: Array) -> None:
+    """Fill a row of `samples` with `sampling`'s draw for each of `seeds`.
+
+    `totals` is scratch, with an int64 for each class.
+    """
+    for tree in range(len(seeds)):
+        _draw_sample(sampling, seeds[tree], totals, samples[tree])

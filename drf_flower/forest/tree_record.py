@@ -1,13 +1,15 @@
 """What a fit knows of a tree beyond what predicts. An estimator keeps it; a model file does not."""
 
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from drf_flower.compiled import Array
-from drf_flower.forest.growth import FreshTree
-from drf_flower.forest.sampling import Sampling, draw_sample
+from drf_flower.forest.growth import FreshTrees
+from drf_flower.forest.sampling import Sampling, draw_samples
 from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.workspace import LEAF
 
 _NOTHING = np.empty(0, np.int64)
 
@@ -32,13 +34,17 @@ class TreeRecord(NamedTuple):
     impurities: Array  # beside them: weight × impurity
 
     @classmethod
-    def of(cls, fit: Fit, tree: FreshTree, regression: bool) -> Self:
-        """The record of a `tree` that this `fit` has just grown, for `regression` or not."""
-        counts, impurities = tree.finished.counts[: tree.n_leaves], tree.finished.impurities
-        impure = (impurities[: tree.n_leaves] > 0).nonzero()[0] if regression else _NOTHING
-        narrow = counts.astype(np.min_scalar_type(counts.max()))
-        sampling = tree.sampling._replace(start=_NOTHING)
-        return cls(fit, sampling, tree.rows_seed, narrow, impure, impurities[impure])
+    def of_batch(cls, fit: Fit, fresh: FreshTrees, regression: bool) -> list[Self]:
+        """The records of the `fresh` trees of this `fit`, which is a `regression` or not."""
+        starts = fresh.batch.starts[: len(fresh.indices) + 1, LEAF].tolist()
+        counts = fresh.batch.counts[: starts[-1]]
+        counts = counts.astype(np.min_scalar_type(counts.max()))
+        sampling, records = fresh.sampling._replace(start=_NOTHING), []
+        for seed, (start, stop) in zip(fresh.rows_seeds, pairwise(starts), strict=True):
+            impurities = fresh.batch.impurities[start:stop]
+            impure = (impurities > 0).nonzero()[0] if regression else _NOTHING
+            records.append(cls(fit, sampling, seed, counts[start:stop], impure, impurities[impure]))
+        return records
 
     def draws(self) -> Array:
         """How often each row was drawn. Without a bootstrap, 1 for each row of any weight."""
@@ -46,5 +52,5 @@ class TreeRecord(NamedTuple):
         if not self.sampling.n_draws:
             start[self.sampling.rows] = 1
         sampling, draws = self.sampling._replace(start=start, balances=False), np.empty_like(start)
-        draw_sample(sampling, self.rows_seed, _NOTHING, draws)
+        draw_samples(sampling, np.array([self.rows_seed]), _NOTHING, draws[None])
         return draws
