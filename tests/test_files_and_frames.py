@@ -59,9 +59,10 @@ def test_text_reads_the_same_both_ways(tmp_path, cells, kind, repeats):
 def test_the_short_cut_for_words_never_changes_a_kind():
     texts = ["red", "11th", "0_no", "007", "1,5", "$3", "< 5", "≥\u00a05", "TRUE", "inf", "1e5"]
     texts += ["2 days", "2020-01-31", "Jan 5, 2020", "31.1.20", "May", "none", "-", "NA", "a\nb"]
+    texts += ["-Infinity", "+nan", "nan(1)", " 3\u2003"]
     words = set()
     for one, other in itertools.product(texts, repeat=2):
-        if cell_rules.are_words(cell_rules.clean(pa.chunked_array([[one, other]]))):
+        if cell_rules.are_words([one, other]):
             mostly_one = cell_rules.clean(pa.chunked_array([[one] * 9 + [other]]))
             assert cell_rules.infer_kind(mostly_one) == "category"
             words.add((one, other))

@@ -12,10 +12,9 @@ time.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from drf_flower.compiled import Array, flat, inlined, kernel, unsigned
 from drf_flower.compiled.bits import COUNTED, count_less
@@ -23,13 +22,12 @@ from drf_flower.forest.rare import claim_edges, rare_classes
 from drf_flower.forest.splitter import LANE_SIZE, MISSING
 from drf_flower.limits import MAX_BINS
 from drf_flower.schema import Schema
-from drf_flower.table.encoding import encode
 from drf_flower.threads import in_threads, stop_if_cancelled
 
 EDGES_PER_LANE = 254
 _LANES_FOR_CLASSES = 16  # each lane is searched apart, so this bounds what many classes can cost
 _CLAIMED_SHARE = 1 / 3  # the most of a feature's edges that rare targets can take
-_SORTED_CELLS = 2**18  # values copied and sorted at once: 2 MiB, which stays in the cache
+SORTED_CELLS = 2**18  # values copied and sorted at once: 2 MiB, which stays in the cache
 _BLOCK_ROWS = 256  # rows binned together, so that a row-major table is read from the cache
 
 
@@ -242,7 +240,7 @@ def find_bins(
         max_bins: The most bins of a feature; by default as `empty_bins` has it.
     """
     bins = empty_bins(schema, max_bins)
-    at_once = max(4, _SORTED_CELLS // max(1, len(values)))
+    at_once = max(4, SORTED_CELLS // max(1, len(values)))
     watched = np.concatenate([np.empty(0, np.intp), *rare])
     rare_start = np.cumsum([0, *map(len, rare)])
 
@@ -321,44 +319,3 @@ def bin_rows(
 
     in_threads(work, len(values), n_jobs, 4 * values.size)
     return codes
-
-
-def bin_table(
-    schema: Schema,
-    table: Any,
-    counted: Any,
-    rare: Sequence[Array],
-    max_bins: int | None,
-    n_jobs: int | None,
-) -> tuple[Bins, Array]:
-    """Encode and bin a table a few columns at a time, so that it is never copied whole.
-
-    Args:
-        schema: That of the table.
-        table: An array or a DataFrame, with its columns in the schema's order.
-        counted: A mask or slice of the rows that decide the edges.
-        rare: As `find_bins` takes them, numbered among the counted rows.
-        max_bins: As `find_bins` takes it.
-        n_jobs: The threads to use.
-
-    Returns:
-        The bins, and the codes of all rows.
-    """
-    bins, cells = empty_bins(schema, max_bins), getattr(table, "iloc", table)
-    codes = np.empty((len(bins.edges), len(table)), np.uint8)
-    # An array's columns may be interleaved, and 16 of them use up each cache line that is read.
-    at_once = max(16 if isinstance(table, np.ndarray) else 1, _SORTED_CELLS // len(table))
-
-    def work(start: int, stop: int) -> None:
-        for first in range(start, stop, at_once):
-            stop_if_cancelled()
-            last = min(first + at_once, stop)
-            part = replace(schema, columns=schema.columns[first:last], named=False)
-            values = encode(part, cells[:, first:last])
-            part_bins = find_bins(part, values[counted], rare=rare, max_bins=max_bins)
-            lanes = slice(*bins.lane_start[[first, last]])
-            bins.edges[lanes] = part_bins.edges
-            bin_rows(part_bins, values, out=codes[lanes])
-
-    in_threads(work, len(schema.columns), n_jobs, 15 * table.size)
-    return bins, codes

@@ -12,11 +12,13 @@ from sklearn.exceptions import DataConversionWarning, NotFittedError
 from drf_flower.checks import check_count, require
 from drf_flower.compiled import Array
 from drf_flower.forest.explanation import explain_table
-from drf_flower.forest.fitting import Fitted, Records, TrainingRows, fit_forest, seed_from
+from drf_flower.forest.fitting import Fitted, fit_forest, seed_from
 from drf_flower.forest.model import Federation, Forest
 from drf_flower.forest.out_of_bag import out_of_bag_outputs
 from drf_flower.forest.prediction import TablePredictor
 from drf_flower.forest.storage import save_forest
+from drf_flower.forest.training_rows import TrainingRows
+from drf_flower.forest.tree_record import Records
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_TREES
 from drf_flower.table.encoding import in_schema_order
@@ -61,7 +63,7 @@ class ForestEstimator(BaseEstimator):  # type: ignore[misc]
         """All of `fit` that tasks share. `targets` is `y` as `task` encodes it."""
         settings = self._settings()
         self._check_parameters(settings)
-        rows = TrainingRows.of(X, task, targets, sample_weight)
+        rows = TrainingRows.of(X, task, targets, sample_weight, self.n_jobs)
         if np.asarray(y).ndim == 2 if not hasattr(y, "ndim") else y.ndim == 2:
             message = "A column-vector y was passed when a 1d array was expected."
             warnings.warn(message, DataConversionWarning, stacklevel=3)
@@ -69,7 +71,7 @@ class ForestEstimator(BaseEstimator):  # type: ignore[misc]
         if earlier:
             rows = self._rows_for_more_trees(earlier, rows, settings)
         else:
-            self.grouping_columns_ = grouping_columns(rows.schema, rows.table)
+            self.grouping_columns_ = grouping_columns(rows.schema, rows.cells)
         indices = range(len(earlier.records) if earlier else 0, self.n_estimators)
         if earlier and not indices:
             message = "warm_start grows no tree unless n_estimators is raised."
@@ -125,7 +127,7 @@ class ForestEstimator(BaseEstimator):  # type: ignore[misc]
             )
         table = in_schema_order(schema, rows.table, type(self).__name__)
         refuse_unknown_columns(schema, table, None, self._predictor().grouping)
-        return rows._replace(schema=schema, table=table)
+        return rows._replace(schema=schema, table=table, cells=[])
 
     def _adopt(self, forest: Forest) -> Self:
         """Become the fitted estimator of `forest`."""

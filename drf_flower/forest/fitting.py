@@ -1,17 +1,15 @@
 """An estimator's fit: from a table and its targets to a forest, or to more trees for one."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from sklearn.utils import check_random_state
 
 from drf_flower.compiled import Array
-from drf_flower.forest.binning import bin_table
 from drf_flower.forest.growth import BinnedRows, FreshTrees, grow_trees
 from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.forest.model import Forest
@@ -21,54 +19,13 @@ from drf_flower.forest.rare import rare_rows
 from drf_flower.forest.residuals import ResidualGrid
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.sparse_lanes import list_lanes
-from drf_flower.forest.tree_record import Fit, TreeRecord
+from drf_flower.forest.training_rows import TrainingRows
+from drf_flower.forest.tree_record import Fit, Records, TreeRecord
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
-from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
-from drf_flower.table.encoding import as_table, describe_features
 from drf_flower.table.sparse_table import SparseTable
-from drf_flower.tasks.task import Combiner, Task
-
-Records = tuple[TreeRecord | None, ...]  # by tree; None for one that was loaded or converted
-
-
-class TrainingRows(NamedTuple):
-    """A table in its schema's order, with a target and perhaps a weight for each row."""
-
-    schema: Schema
-    table: Any
-    targets: Array
-    weights: Array | None
-
-    @classmethod
-    def of(cls, X: Any, task: Task, targets: Array, sample_weight: Any) -> Self:
-        """The table `X` with `targets` as `task` encodes them, or a ValueError if they misfit."""
-        table = as_table(X, sparse=True)
-        if len(table) != len(targets) or not len(table):
-            raise ValueError(
-                f"X has {len(table)} samples and y {len(targets)}: need as many, not 0"
-            )
-        weights = None if sample_weight is None else np.asarray(sample_weight, np.float64)
-        if weights is not None and weights.shape != targets.shape:
-            raise ValueError(f"sample_weight has shape {weights.shape}, and needs {targets.shape}")
-        return cls(Schema.of(describe_features(table), task), table, targets, weights)
-
-    @property
-    def counted(self) -> Any:
-        """A mask or slice of the rows that have any weight."""
-        return slice(None) if self.weights is None or self.weights.all() else self.weights != 0
-
-    @property
-    def checksum(self) -> int:
-        """Tells these rows from others, by their targets."""
-        return zlib.crc32(self.targets.tobytes())
-
-    def bootstrapped_in(self, records: Records) -> list[TreeRecord] | None:
-        """The `records`, if each is known to be of a tree on a bootstrap of these rows."""
-        checksum, known = self.checksum, [record for record in records if record]
-        same = all(r.fit.checksum == checksum and r.fit.settings.bootstrap for r in known)
-        return known if same and len(known) == len(records) else None
+from drf_flower.tasks.task import Combiner
 
 
 class Fitted(NamedTuple):
@@ -123,7 +80,7 @@ def fit_forest(
         n_jobs: The threads to use. They change no result.
         verbose: Whether to show a progress bar.
     """
-    schema, table, targets, weights = rows
+    schema, table, targets, weights, _ = rows
     counted, fit = rows.counted, Fit(settings, seed, len(targets), rows.checksum)
     if voting == "wv":
         held = stratified_places(targets, derive_seed("hold-out", seed)) < HELD_OUT_SHARE
@@ -131,7 +88,7 @@ def fit_forest(
     # The targets of held-out rows must not shape the bins.
     shaping = None if weights is None else weights[counted] != 0
     rare = rare_rows(schema.task, targets[counted], shaping)
-    bins, codes = bin_table(schema, table, counted, rare, settings.max_bins, n_jobs)
+    bins, codes = rows.binned(rare, settings.max_bins, n_jobs)
     has_residuals = voting == "mean" and settings.bootstrap
     watched = residual_rows(np.arange(len(targets))[counted], seed) if has_residuals else None
     records: dict[int, TreeRecord] = {}

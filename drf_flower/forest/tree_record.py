@@ -54,3 +54,6 @@ class TreeRecord(NamedTuple):
         sampling, draws = self.sampling._replace(start=start, balances=False), np.empty_like(start)
         draw_samples(sampling, np.array([self.rows_seed]), _NOTHING, draws[None])
         return draws
+
+
+Records = tuple[TreeRecord | None, ...]  # by tree; None for one that was loaded or converted

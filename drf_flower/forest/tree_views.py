@@ -14,9 +14,10 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils.validation import check_is_fitted
 
 from drf_flower.compiled import Array
-from drf_flower.forest.fitting import Fitted, TrainingRows, fit_forest, seed_from
+from drf_flower.forest.fitting import Fitted, fit_forest, seed_from
 from drf_flower.forest.model import Forest
 from drf_flower.forest.prediction import TablePredictor
+from drf_flower.forest.training_rows import TrainingRows
 from drf_flower.forest.tree_arrays import TreeArrays
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.tasks.classification import Classification

@@ -19,7 +19,7 @@ from drf_flower.table.columns import Column, as_text
 from drf_flower.table.encoding import match_names
 from drf_flower.table.labels import WrongTask, positions
 from drf_flower.table.reading import Reading, fold
-from drf_flower.table.series import distinct_values, encode_series
+from drf_flower.table.series import encode_series, factorize
 from drf_flower.table.spelling import plain_spelling
 from drf_flower.tasks.time_to_event import read_events
 
@@ -325,7 +325,7 @@ def cell_key(value: Any) -> str:
 
 def _written(cells: pd.Series, placeholders: bool = False) -> pd.Series:
     """`cells` without texts such as "?", which files use for missing, or `placeholders` as "-"."""
-    indices, values = distinct_values(cells)
+    indices, values = factorize(cells)
     texts = clean(pa.chunked_array([list(map(as_text, values))], pa.string()))
     filled = (without_placeholders(texts) if placeholders else texts).is_valid().to_numpy()
     return cells.astype(object).where(np.append(filled, False)[indices])

@@ -1,5 +1,6 @@
 """Turns one column's raw cells into numbers, dates or categories."""
 
+import functools
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,7 +25,7 @@ MISSING = ["", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\
 MISSING += _SPREADSHEET_ERRORS
 MISSING_BUT_NA = [marker for marker in MISSING if marker != "NA"]  # NA is also a code, as Namibia's
 # These can be categories, so they mean "missing" only among numbers and dates.
-_PLACEHOLDERS = pa.array(["-", "--", "–", "—", ".", "none", "na", "n/a", "nan", "nat", "null"])
+_PLACEHOLDERS = {"-", "--", "–", "—", ".", "none", "na", "n/a", "nan", "nat", "null"}
 
 # From the full-width characters that East Asian keyboards type, to their ASCII twins.
 _TO_ASCII_WIDTH = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x3000: 0x20}
@@ -46,6 +47,7 @@ _COMPARISON = "(<=|>=|=<|=>|[<>≤≥\uff1c\uff1e])[ \u00a0]*"
 _PAST_LIMIT = 1e-6
 _DURATION = r"-?\d+ days?(,? \+?\d\d?:\d\d:\d\d(\.\d+)?)?"  # as pandas writes one
 _TRUTH = f"(?i:{'|'.join(TRUTHS)})"
+_NOT_FINITE = r"[-+]?(?i:inf|infinity|nan(\(.*)?)"  # which `plain_numbers` takes
 _PADDED_CODE = r"0\d\d+"  # two digits, as in 05, are more often a month or an hour
 
 FIRST_SHORT_YEAR = 1930  # two-digit years run from here, as they do in Excel
@@ -124,16 +126,21 @@ def infer_kind(cells: pa.ChunkedArray) -> Kind:
     return "category"
 
 
-def are_words(values: pa.ChunkedArray) -> bool:
-    """Whether these distinct `values` are categories, however often each occurs.
+def are_words(values: Iterable[str]) -> bool:
+    """Whether these distinct `values` are surely categories, however often each occurs.
 
     It is far quicker than `infer_kind`, for which Arrow compiles every pattern anew.
     """
+    texts = set(map(str.strip, values)).difference(MISSING)
+    texts = {text for text in texts if text.lower() not in _PLACEHOLDERS}
+    return bool(texts) and not any(map(_no_word().fullmatch, texts))
+
+
+@functools.cache
+def _no_word() -> re.Pattern[str]:
     number = f"(?>{_COMPARISON})?{NUMBER_LIKE}"  # atomic, or a run of spaces takes quadratic time
-    others = number, _TRUTH, _DURATION, _PLAIN_DATE, *_DATE.values()
-    is_other = re.compile("|".join(others), re.ASCII).fullmatch
-    texts = [text for text in without_placeholders(values).to_pylist() if text is not None]
-    return bool(texts) and not any(map(is_other, texts)) and plain_numbers(values) is None
+    others = number, _NOT_FINITE, _TRUTH, _DURATION, _PLAIN_DATE, *_DATE.values()
+    return re.compile("|".join(others), re.ASCII)
 
 
 def _are_padded_codes(cells: pa.ChunkedArray) -> bool:
@@ -303,7 +310,7 @@ def without_placeholders(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """`cells` with null for the likes of "-" and "none", which are missing numbers or dates."""
     if is_typed(cells):
         return cells
-    return _without(cells, pc.is_in(pc.utf8_lower(cells), _PLACEHOLDERS))
+    return _without(cells, pc.is_in(pc.utf8_lower(cells), pa.array(_PLACEHOLDERS)))
 
 
 def _without(cells: pa.ChunkedArray, unwanted: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -3,8 +3,9 @@
 pandas is imported only where a table needs it, since it would slow every start-up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from drf_flower.limits import MAX_COLUMNS, MAX_ROWS
 from drf_flower.table.columns import Column, Features
 from drf_flower.table.reading import fold
 from drf_flower.table.sparse_table import SparseTable
+from drf_flower.threads import in_threads
 
 Matrix = NDArray[np.floating[Any]]
 _POSITIONS = "positions in an array"  # marks the columns of a DataFrame that was an array
@@ -66,20 +68,38 @@ def _is_numeric(table: Any) -> bool:
     return not hasattr(table, "iloc") or all(t.kind in "biuf" for t in set(table.dtypes.values))
 
 
-def describe_columns(table: Any) -> tuple[Column, ...]:
-    """The name and kind of each column of `table`, and its categories."""
+def _described(table: Any, n_jobs: int | None = 1) -> tuple[tuple[Column, ...], list[Any]]:
     names = names_of(table) or [f"x{at}" for at in range(table.shape[1])]
     if _is_numeric(table):
-        return tuple(map(Column, names))
+        return tuple(map(Column, names)), []
     from drf_flower.table.series import describe_series
 
-    columns = zip(names, table.items(), strict=True)
-    return tuple(describe_series(name, series) for name, (_, series) in columns)
+    every_series = [series for _, series in table.items()]
+
+    def work(start: int, stop: int) -> list[tuple[Column, Any]]:
+        return list(map(describe_series, names[start:stop], every_series[start:stop]))
+
+    columns, cells = zip(*chain(*in_threads(work, len(names), n_jobs, 5 * table.size)), strict=True)
+    return columns, list(cells)
+
+
+def describe_columns(table: Any) -> tuple[Column, ...]:
+    """The name and kind of each column of `table`, and its categories."""
+    return _described(table)[0]
 
 
 def describe_features(table: Any) -> Features:
     """The columns of `table`, with all of their categories."""
-    return Features(columns=describe_columns(table), named=names_of(table) is not None)
+    return describe_for_encoding(table)[0]
+
+
+def describe_for_encoding(table: Any, n_jobs: int | None = 1) -> tuple[Features, list[Any]]:
+    """`describe_features(table)` on `n_jobs` threads, and each column for `encode_columns`.
+
+    That spares a second pass over the text. The list is empty for a table of numbers alone.
+    """
+    columns, cells = _described(table, n_jobs)
+    return Features(columns=columns, named=names_of(table) is not None), cells
 
 
 def with_bounds(column: Column, values: Matrix) -> Column:
@@ -141,11 +161,21 @@ def in_schema_order(schema: Features, table: Any, owner: str) -> Any:
     return table.iloc[:, places]
 
 
+def encode_columns(schema: Features, cells: Iterable[Any], n_rows: int) -> Matrix:
+    """The `n_rows` `cells` of each of `schema`'s columns as floats. Markers stay as they are."""
+    from drf_flower.table.series import encode_series
+
+    values = np.empty((n_rows, len(schema.columns)), order="F")
+    for at, series in enumerate(cells):
+        values[:, at] = encode_series(schema.columns[at], series, schema.reading)
+    return values
+
+
 def _encode_frame(schema: Features, frame: Any) -> Matrix:
-    values = np.empty(frame.shape, order="F")
     if len(frame) <= _FEW_ROWS:
+        values = np.empty(frame.shape, order="F")
         # pandas takes longer to hand out a column than Python takes to read a few cells.
-        with suppress(TypeError, ValueError):  # the loop below reads dates, and names bad cells
+        with suppress(TypeError, ValueError):  # the way below reads dates, and names bad cells
             for at, cells in enumerate(frame.to_numpy(dtype=object).T.tolist()):
                 if (column := schema.columns[at]).kind == "category":
                     cells = [
@@ -154,11 +184,7 @@ def _encode_frame(schema: Features, frame: Any) -> Matrix:
                     ]
                 values[:, at] = cells
             return values
-    from drf_flower.table.series import encode_series
-
-    for at, (_, series) in enumerate(frame.items()):
-        values[:, at] = encode_series(schema.columns[at], series, schema.reading)
-    return values
+    return encode_columns(schema, (series for _, series in frame.items()), len(frame))
 
 
 def encode(schema: Features, X: Any) -> Matrix:

@@ -4,7 +4,7 @@ No message here shows a cell, because a site may pass it on.
 """
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,10 +22,17 @@ _TELLING_CELLS = 2**16  # about as many as a file's first block has rows
 _CONVERTERS = {"number": "pd.to_numeric", "date": "pd.to_datetime"}
 
 
-def distinct_values(series: Any) -> tuple[NDArray[np.intp], list[Any]]:
-    """Each cell's index among the distinct values of `series`, or -1 if missing, and those."""
+class Factorized(NamedTuple):
+    """A column as its distinct values. Finding them is most of the cost of reading text."""
+
+    indices: NDArray[np.signedinteger[Any]]  # of each cell among `values`, or -1 if it is missing
+    values: list[Any]
+
+
+def factorize(series: Any) -> Factorized:
+    """The distinct values of `series`, and where each occurs."""
     indices, values = series.array.factorize()
-    return indices, values.tolist()
+    return Factorized(indices.astype(np.min_scalar_type(-1 - len(values))), values.tolist())
 
 
 def _as_cells(values: list[Any]) -> pa.ChunkedArray:
@@ -33,37 +40,37 @@ def _as_cells(values: list[Any]) -> pa.ChunkedArray:
     return cells.clean(pa.chunked_array([list(map(as_text, values))], pa.string()))
 
 
-def _kind_of(indices: NDArray[np.intp], values: list[Any]) -> Kind:
+def _kind_of(indices: NDArray[Any], texts: list[str]) -> Kind:
     """The first cells with a value give the kind, as a file's first block does."""
     first = indices[indices >= 0][:_TELLING_CELLS]
-    distinct = _as_cells(values[: first.max(initial=0) + 1])  # values are numbered as they come
-    return "category" if cells.are_words(distinct) else cells.infer_kind(distinct.take(first))
+    texts = texts[: first.max(initial=0) + 1]  # values are numbered as they come
+    return "category" if cells.are_words(texts) else cells.infer_kind(_as_cells(texts).take(first))
 
 
-def describe_series(name: str, series: Any) -> Column:
-    """The column `series`, called `name`."""
+def describe_series(name: str, series: Any) -> tuple[Column, Any]:
+    """The column `series`, called `name`, and its cells as `encode_series` reads them fastest."""
     holds = pd.api.types.infer_dtype(series)
     if holds in _NUMBERS or holds.startswith("timedelta"):
-        return Column(name)
+        return Column(name), series
     if holds.startswith("date"):
-        return Column(name, "date")
+        return Column(name, "date"), series
     declared = holds == "categorical"
     ordered = declared and bool(series.cat.ordered)
-    indices, values = distinct_values(series)
-    texts = list(map(as_text, series.cat.categories.tolist() if ordered else values))
-    if not declared and (kind := _kind_of(indices, values)) != "category":
-        return Column(name, kind)
+    distinct = factorize(series)
+    texts = list(map(as_text, series.cat.categories.tolist() if ordered else distinct.values))
+    if not declared and (kind := _kind_of(distinct.indices, texts)) != "category":
+        return Column(name, kind), series
     merged, missing = merge_spellings([texts]), set(() if declared else cells.MISSING_BUT_NA)
     kept = dict.fromkeys(merged[text] for text in texts if text.strip() not in missing)
     categories = tuple(kept) if ordered else sorted_categories(kept)
-    return Column(name, "category", categories, ordered=ordered)
+    return Column(name, "category", categories, ordered=ordered), distinct
 
 
 def encode_series(column: Column, series: Any, reading: Reading | None) -> Any:
     """The cells of `series` as the floats of `column`. `reading` is that of training, if any."""
     if column.kind == "category":
-        indices, values = distinct_values(series)
-        return np.array([*map(column.code, values), None], np.float64)[indices]
+        indices, values = series if isinstance(series, Factorized) else factorize(series)
+        return np.array([*map(column.code, values), None], np.float64).take(indices)
     held = series.dtype.kind
     with suppress(TypeError, ValueError, OverflowError):  # what is left is read as text
         if held == "m" or (held == "O" and pd.api.types.infer_dtype(series) == "timedelta"):
@@ -74,7 +81,7 @@ def encode_series(column: Column, series: Any, reading: Reading | None) -> Any:
             return cells.to_days(dates.tz_localize(None).to_numpy())
         elif held not in "Mc":
             return series.to_numpy(dtype=np.float64, na_value=np.nan)
-    indices, values = distinct_values(series)
+    indices, values = factorize(series)
     text = _as_cells(values).take(pa.array(indices, mask=indices < 0))
     return _parse(column, text, reading or Reading())
 

@@ -4,7 +4,7 @@ Such a column was recoded or mixed up, and the model would quietly do without it
 are to be expected in a few rows, among identifiers, and in a fold that holds whole groups out.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,18 @@ _SAMPLED_ROWS = 2000  # enough to tell a majority, at no cost to a large table
 _MANY_CATEGORIES = 100  # more are taken for names or identifiers, of which new ones always come
 
 
-def grouping_columns(schema: Features, table: Any) -> frozenset[str]:
-    """The columns of `schema` by which the rows of `table` are grouped, as pooled sites' are."""
-    if not any(column.categories for column in schema.columns):
-        return frozenset()
-    names, sample = set(), table.iloc[:: 1 + len(table) // _SAMPLED_ROWS]
-    for column, (_, series) in zip(schema.columns, sample.items(), strict=True):
+def grouping_columns(schema: Features, cells: Sequence[Any]) -> frozenset[str]:
+    """The columns of `schema` by which rows are grouped, as pooled sites' are.
+
+    `cells` come with the schema from `describe_for_encoding`.
+    """
+    names = set()
+    for column, distinct in zip(schema.columns, cells, strict=False):
         if 0 < len(column.categories) <= _MANY_CATEGORIES:
-            first_seen = series.array.factorize()[0]
-            if (np.diff(first_seen[first_seen >= 0]) >= 0).all():
+            sample = distinct.indices[:: 1 + len(distinct.indices) // _SAMPLED_ROWS]
+            sample = sample[sample >= 0]
+            n_changes = np.count_nonzero(sample[1:] != sample[:-1])
+            if not n_changes or n_changes < np.count_nonzero(np.bincount(sample)):
                 names.add(column.name)
     return frozenset(names)
 
@@ -70,10 +73,10 @@ def _is_recoded(column: Column, cells: Any, schema: Features, is_grouping: bool)
     import pandas as pd
 
     from drf_flower.table.cells import MISSING, loose_spelling
-    from drf_flower.table.series import distinct_values
+    from drf_flower.table.series import factorize
 
     series = pd.Series(cells)
-    indices, values = distinct_values(series)
+    indices, values = factorize(series)
     unknown = [at for at, value in enumerate(values) if column.code(value) is None]
     if not unknown:
         return False
