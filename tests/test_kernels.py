@@ -57,7 +57,7 @@ def test_every_kernel_has_an_oracle():
         for node in ast.walk(ast.parse(path.read_bytes())):
             for decorator in getattr(node, "decorator_list", ()):
                 name = ast.unparse(decorator).partition("(")[0].rpartition(".")[2]
-                if name in ("kernel", "inlined", "_machine_operation", "njit"):
+                if name in ("kernel", "inlined", "inlined_early", "_machine_operation", "njit"):
                     compiled.add(f"{module.removesuffix('.__init__')}.{node.name}")
     assert {name for name in compiled if not name.startswith(EXEMPT)} == WITH_ORACLE
 

@@ -96,6 +96,15 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(**options)(function))
 
 
+def inlined_early(function: Function) -> Function:
+    """As `inlined`, for a `function` with one caller that holds much of a large kernel.
+
+    numba optimizes an inlined function with all that it calls, and then again in each caller. This
+    pastes its body into the caller first. For a small function that would take longer to compile.
+    """
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 @functools.cache
 def _announce() -> None:
     logging.getLogger("drf_flower").warning("drf-flower is compiling its kernels for first use.")

@@ -22,6 +22,7 @@ import numpy as np
 from drf_flower.compiled import (
     Array,
     inlined,
+    inlined_early,
     kernel,
     prefetch,
     random_below,
@@ -160,7 +161,7 @@ def _sum_counts(
     return Node(rules.criterion, rules.min_leaf, 1, len(rows), weight, 0.0, amount, 0.0), deviance
 
 
-@inlined
+@inlined_early
 def _find_split(
     data: TrainingSet,
     lists: SparseLanes | None,
@@ -367,7 +368,7 @@ def _make_best_split(
     return _push(space.stack, top, (left, start, middle, depth + 1, 0)), n_nodes + 2
 
 
-@inlined
+@inlined_early
 def _grow_tree(
     data: TrainingSet,
     lists: SparseLanes | None,

@@ -10,6 +10,7 @@ from drf_flower.compiled import (
     Array,
     count_below,
     inlined,
+    inlined_early,
     signed,
     unsigned,
 )
@@ -210,7 +211,7 @@ def _histogram_pays(node: Node, n_cells: int) -> bool:
     return n_cells <= _CELLS_PER_ROW * node.n_rows and node.n_rows >= _FEWEST_HISTOGRAM_ROWS
 
 
-@inlined
+@inlined_early
 def sorted_items(
     data: TrainingSet,
     lists: SparseLanes | None,

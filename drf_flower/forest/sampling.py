@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from drf_flower.compiled import Array, inlined, kernel, random_below, unsigned
+from drf_flower.compiled import Array, inlined_early, kernel, random_below, unsigned
 from drf_flower.forest.splitter import LOW_HALF
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_ROWS
@@ -100,7 +100,7 @@ def plan_sampling(
     )
 
 
-@inlined
+@inlined_early
 def _draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) -> None:
     rows, cumulative = sampling.rows, sampling.cumulative
     for row in range(len(sample)):
