@@ -132,3 +132,39 @@ def in_threads(
     stops = [n_items * share // n_threads for share in range(n_threads + 1)]
     tasks = (functools.partial(work, *share) for share in itertools.pairwise(stops))
     return list(in_order(tasks, n_threads))
+
+
+def in_turns(
+    new_worker: Callable[[], Callable[[int], Result]],
+    n_items: int,
+    n_jobs: int | None,
+    nanoseconds: float,
+) -> list[Result]:
+    """Each item's result, in order. A free thread takes the next item, so a slow core delays none.
+
+    Args:
+        new_worker: Called once on each thread. It returns the function that does an item there.
+        n_items: How many there are.
+        n_jobs: As for `in_threads`.
+        nanoseconds: As for `in_threads`.
+    """
+    waiting, results = deque(range(n_items)), dict[int, Result]()
+
+    def work(_start: int, _stop: int) -> None:
+        worker = new_worker()
+        try:
+            while (item := _next_of(waiting)) is not None:
+                stop_if_cancelled()
+                results[item] = worker(item)
+        finally:
+            waiting.clear()  # after an error, the other threads need not finish the rest
+
+    in_threads(work, n_items, n_jobs, nanoseconds)
+    return [results[item] for item in range(n_items)]
+
+
+def _next_of(waiting: deque[int]) -> int | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None

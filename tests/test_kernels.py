@@ -42,6 +42,7 @@ from drf_flower.forest.sampling import draw_samples, plan_sampling
 from drf_flower.forest.sparse import SparseRows
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, _count_table_leaves
+from drf_flower.forest.wide_codes import widen
 from drf_flower.privacy.walk import Paths, add_along
 from drf_flower.tasks.regression import Regression
 from drf_flower.tasks.time_to_event import concordance
@@ -151,10 +152,12 @@ def test_a_partition_keeps_the_order_on_each_side(seed, last_left, missing_left)
     assert rows.tolist() == expected
 
 
-@oracle_for("forest.splitter", "_x_log_x _bits purity_of _scan count_present best_cut")
+@oracle_for("forest.splitter", "_x_log_x _bits purity_of _scan _count_present best_cut")
 @oracle_for("compiled.bits", "nonzero_bits")
 @oracle_for("forest.grower", "_count_classes _sum_targets")
-@oracle_for("forest.items", "sorted_items _put_row _histogram_pays prepare_histograms")
+@oracle_for(
+    "forest.items", "sorted_items _unless_constant _put_row _histogram_pays prepare_histograms"
+)
 @oracle_for("forest.items", "_fill_histogram _items_of_cells _items_by_rank _items_by_counting")
 @pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error"])
 @given(
@@ -177,6 +180,26 @@ def test_the_split_is_the_best_one(criterion, seed, n_rows, n_values, n_classes,
     least = least_remaining(X, y, weights, criterion, min_leaf)
     expected = impurity(y, weights, criterion) if least is None else least
     assert remaining(chosen, y, weights, criterion) == pytest.approx(expected)
+
+
+@oracle_for("forest.items", "sorted_wide_items")
+@oracle_for("forest.wide_codes", "wide_pays cut_in_lane")
+@pytest.mark.parametrize("criterion", ["gini", "squared_error"])
+@pytest.mark.parametrize("missing", [0, 0.2])
+def test_wide_codes_find_the_best_cut_of_all_lanes(criterion, missing):
+    rng = np.random.default_rng(0)
+    X = rng.permutation(np.arange(900.0) % 700)[:, None]
+    X[rng.permutation(900) < 900 * missing / 2] = np.nan
+    kind = RandomForestRegressor if criterion == "squared_error" else RandomForestClassifier
+    stump = kind(1, max_depth=1, max_bins=1000, bootstrap=False)
+    bins = find_bins(Schema.infer(X, X[:, 0] > 9), X, max_bins=1000)
+    assert widen(bins, bin_rows(bins, X), 2).n_bins == [len(np.unique(X[X >= 0]))]
+    # Cuts at the ends of the range and of a lane, with missing values on either side or apart.
+    edges = bins.edges[[0, 0, 1, 1, 2], [0, 253, 0, 253, 100]]
+    for edge, missing_left in itertools.product([*edges, np.inf], (False, True)):
+        left = np.where(np.isnan(X[:, 0]), missing_left, X[:, 0] <= edge)
+        reached = next(stump.fit(X, 1 * left).forest_.reached(X))[1][0]
+        assert (reached == reached[left][0]).tolist() == left.tolist()
 
 
 @oracle_for("forest.grower", "grow_batch _grow_tree _write_leaf _breadth_first _push")

@@ -23,6 +23,7 @@ from drf_flower.forest.training_rows import TrainingRows
 from drf_flower.forest.tree_record import Fit, Records, TreeRecord
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees
+from drf_flower.forest.wide_codes import widen
 from drf_flower.seeds import derive_seed
 from drf_flower.table.sparse_table import SparseTable
 from drf_flower.tasks.task import Combiner
@@ -103,7 +104,9 @@ def fit_forest(
         advance(len(made))
 
     lists = list_lanes(bins, codes) if isinstance(table, SparseTable) else None
-    binned = BinnedRows(schema, bins, codes, targets, weights, lists)
+    binned = BinnedRows(
+        schema, bins, codes, targets, weights, lists, widen(bins, codes, schema.width)
+    )
     with _progress(len(indices), verbose) as advance:
         trees = grow_trees(binned, settings, indices, seed, n_jobs=n_jobs, on_batch=on_batch)
     if voting == "wv":

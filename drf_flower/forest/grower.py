@@ -31,12 +31,13 @@ from drf_flower.compiled import (
 )
 from drf_flower.forest.constraints import Constraints, bound_children, clipped, cut_limits
 from drf_flower.forest.frontier import add_split, take_best
-from drf_flower.forest.items import prepare_histograms, sorted_items
+from drf_flower.forest.items import prepare_histograms, sorted_items, sorted_wide_items
 from drf_flower.forest.sparse_lanes import SparseLanes
 from drf_flower.forest.splitter import (
     ENTROPY,
     LAST_BIN,
     LOW_HALF,
+    MISSING,
     POISSON,
     SQUARED_ERROR,
     Node,
@@ -47,6 +48,7 @@ from drf_flower.forest.splitter import (
     purity_of,
     split_code,
 )
+from drf_flower.forest.wide_codes import WideCodes, cut_in_lane, wide_pays
 from drf_flower.forest.workspace import (
     ENTRY,
     LEAF,
@@ -165,6 +167,7 @@ def _sum_counts(
 def _find_split(
     data: TrainingSet,
     lists: SparseLanes | None,
+    wide: WideCodes | None,
     space: Workspace,
     search: Search,
     rules: Rules,
@@ -187,11 +190,10 @@ def _find_split(
     # on a known constant is used up without a search.
     for draw in range(rules.max_features):
         pick = random_below(seed, draw + 1, n_features - draw) - constants_left
-        if pick < 0:
-            constants_left -= 1
-        else:
-            features[drawn], features[drawn + pick] = features[drawn + pick], features[drawn]
-            drawn += 1
+        is_new = pick >= 0  # else feature 0 swaps with itself, which spares a branch
+        here, there = unsigned(drawn * is_new), unsigned((drawn + pick) * is_new)
+        features[here], features[there] = features[there], features[here]
+        drawn, constants_left = drawn + is_new, constants_left - 1 + is_new
     best, best_feature, best_lane, best_side = -1.0, 0, -1, 0
     best_below = best_above = signed(0)
     at = fetched = n_constant
@@ -213,15 +215,32 @@ def _find_split(
                 prefetch(lane, row)
             fetched += 1
         feature, varies = features[at], False
-        for index in range(data.lane_start[feature], data.lane_start[feature + 1]):
+        if constraints is None:
+            limits = None
+        else:
+            limits = cut_limits(constraints, node_index, feature, node.centre)
+        first_lane, stop_lane = data.lane_start[feature], data.lane_start[feature + 1]
+        if wide is not None and wide_pays(wide, feature, node):
+            codes, n_bins = wide.codes[wide.places[feature]], wide.n_bins[wide.places[feature]]
+            n_items, stop_lane = sorted_wide_items(space, search, node, codes, n_bins, rows), 0
+            if n_items:
+                varies = True
+                gain, below, above, side = best_cut(search, node, limits, n_items, n_bins, best)
+                if below >= 0:
+                    index, best_below, best_above = cut_in_lane(below, above, n_bins)
+                    best, best_feature, best_lane, best_side = (
+                        gain,
+                        feature,
+                        first_lane + index,
+                        side,
+                    )
+        for index in range(first_lane, stop_lane):
             n_items = sorted_items(data, lists, space, search, node, index, rows)
             if n_items:
                 varies = True
-                if constraints is None:
-                    limits = None
-                else:
-                    limits = cut_limits(constraints, node_index, feature, node.centre)
-                gain, below, above, side = best_cut(search, node, limits, n_items, best)
+                gain, below, above, side = best_cut(
+                    search, node, limits, n_items, signed(MISSING), best
+                )
                 if below >= 0:
                     best, best_feature, best_lane = gain, feature, index
                     best_below, best_above, best_side = below, above, side
@@ -372,6 +391,7 @@ def _make_best_split(
 def _grow_tree(
     data: TrainingSet,
     lists: SparseLanes | None,
+    wide: WideCodes | None,
     rules: Rules,
     constraints: Constraints | None,
     seed: int,
@@ -412,6 +432,7 @@ def _grow_tree(
             gain, feature, lane, last_left, side, n_constant = _find_split(
                 data,
                 lists,
+                wide,
                 space,
                 search,
                 rules,
@@ -462,6 +483,7 @@ def _grow_tree(
 def grow_batch(
     data: TrainingSet,
     lists: SparseLanes | None,
+    wide: WideCodes | None,
     rules: Rules,
     constraints: Constraints | None,
     seeds: Array,
@@ -474,6 +496,7 @@ def grow_batch(
     Args:
         data: The binned table.
         lists: Those of its sparse lanes, if it has any.
+        wide: The wide codes of its features, if any have them.
         rules: When to stop, and how to score cuts.
         constraints: Any others. The Poisson criterion needs some, if only idle ones.
         seeds: By tree: of the features that each node draws.
@@ -484,6 +507,6 @@ def grow_batch(
     for tree in range(len(seeds)):
         sample, rows, gains = batch.samples[tree], batch.rows[tree], batch.gains[tree]
         n_nodes = _grow_tree(
-            data, lists, rules, constraints, seeds[tree], space, search, sample, rows, gains
+            data, lists, wide, rules, constraints, seeds[tree], space, search, sample, rows, gains
         )
         _breadth_first(space, batch, tree, n_nodes)

@@ -1,6 +1,5 @@
 """Growing many trees: each gets its seeds and its sample, and the threads share them out."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from drf_flower.forest.sparse_lanes import SparseLanes
 from drf_flower.forest.splitter import LANE_SIZE, new_search
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.forest.trees import Trees, on_edges
+from drf_flower.forest.wide_codes import WideCodes
 from drf_flower.forest.workspace import (
     ENTRY,
     NODE,
@@ -29,9 +29,9 @@ from drf_flower.forest.workspace import (
 from drf_flower.limits import MAX_TREES_TIMES_CLASSES
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
-from drf_flower.threads import in_threads, stop_if_cancelled
+from drf_flower.threads import count_threads, in_turns
 
-_BATCH_ROWS = 2**15  # of all trees that grow in one call, which then takes a few milliseconds
+_BATCH_ROWS = 2**16  # of all trees that grow in one call, which then takes a few milliseconds
 
 
 def feature_order(schema: Schema) -> Array:
@@ -49,6 +49,7 @@ class BinnedRows(NamedTuple):
     targets: Array  # class indices, or numbers
     weights: Array | None = None  # a row of weight 0 is left out
     lists: SparseLanes | None = None  # from list_lanes; they only speed up a sparse table
+    wide: WideCodes | None = None  # from widen; they speed up features of many lanes
 
 
 class FreshTrees(NamedTuple):
@@ -132,37 +133,43 @@ def grow_trees(
     order = feature_order(schema)
     rules = growth.with_floor(leaf_floor, len(sampling.rows)).rules(len(sampling.rows), len(order))
     data = TrainingSet(table.codes, table.bins.lane_start, table.bins.lane_bins, amounts, order)
-    constrained = growth.needs_constraints
+    constrained, wide = growth.needs_constraints, table.wide
+    n_codes = int(wide.n_bins.max()) + 1 if wide else LANE_SIZE
     # Constraints follow from one tree's sample.
     at_once = 1 if constrained else max(1, _BATCH_ROWS // (n_rows + len(order)))
+    n_trees, n_threads = len(indices), count_threads(n_jobs)
+    n_batches = min(
+        n_threads * -(-n_trees // (at_once * n_threads)), n_trees
+    )  # so all end together
 
-    def work(start: int, stop: int) -> list[_GrownTrees]:
-        space = new_workspace(n_rows, len(order), schema.width)
-        search = new_search(min(n_rows, LANE_SIZE * schema.width), schema.width)
-        batch = new_batch(min(at_once, stop - start), n_rows, len(order))
+    def new_grower() -> Callable[[int], _GrownTrees]:
+        space = new_workspace(n_rows, len(order), schema.width, n_codes)
+        search = new_search(min(n_rows, n_codes * schema.width), schema.width)
+        batch = new_batch(-(-n_trees // n_batches), n_rows, len(order))
         class_totals = np.empty(schema.width, np.int64)
         cell_leaves = CellLeaves(table.codes, cells, scores) if task.n_cells else None
         lists = table.lists and table.lists._replace(places=np.zeros(n_rows, np.uint32))
-        parts = []
-        for first in range(start, stop, at_once):
-            stop_if_cancelled()
-            chosen = list(map(int, indices[first : min(first + at_once, stop)]))
+
+        def grow(number: int) -> _GrownTrees:
+            first, stop = n_trees * number // n_batches, n_trees * (number + 1) // n_batches
+            chosen = list(map(int, indices[first:stop]))
             rows_seeds = [derive_seed("rows", seed, site, at, secret=secret) for at in chosen]
             draw_samples(sampling, np.array(rows_seeds), class_totals, batch.samples)
             features_seeds = np.array([derive_seed("features", seed, site, at) for at in chosen])
             constraints = growth.constraints(batch.samples[0], len(order)) if constrained else None
-            grow_batch(data, lists, rules, constraints, features_seeds, space, search, batch)
-            part = _copy_trees(batch, len(chosen))
+            grow_batch(data, lists, wide, rules, constraints, features_seeds, space, search, batch)
+            grown = _copy_trees(batch, len(chosen))
             if cell_leaves:
-                part = part._replace(leaves=cell_leaves.of_batch(batch, len(chosen)))
-            parts.append(part)
+                grown = grown._replace(leaves=cell_leaves.of_batch(batch, len(chosen)))
             if on_batch:
                 on_batch(FreshTrees(chosen, sampling, rows_seeds, batch))
-        return parts
+            return grown
 
-    if not len(indices):
+        return grow
+
+    if not n_trees:
         return Trees.none()
     # A row passes some twenty nodes, at about 2 ns for each feature, count and partition.
-    nanoseconds = 40 * len(indices) * n_rows * (rules.max_features + 2)
-    parts = itertools.chain(*in_threads(work, len(indices), n_jobs, nanoseconds))
-    return on_edges(table.bins, *_joined(parts), site)
+    nanoseconds = 40 * n_trees * n_rows * (rules.max_features + 2)
+    joined = _joined(in_turns(new_grower, n_batches, n_jobs, nanoseconds))
+    return on_edges(table.bins, *joined, site)

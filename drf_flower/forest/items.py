@@ -128,7 +128,7 @@ def _fill_histogram(space: Workspace, node: Node, lane: Array, n_bins: int, rows
             code = lane[rows[at]]
             histogram[code] += space.node_sample[at] << 32 | 1
             space.amount_histogram[unsigned(2 * code + (at & 1))] += space.amounts[at]
-    elif len(rows) < _FEWEST_FOR_COPIES + n_bins * width // _MERGED_CELLS:
+    elif n_bins > MISSING or len(rows) < _FEWEST_FOR_COPIES + n_bins * width // _MERGED_CELLS:
         for at in range(len(rows)):
             packed = space.node_sample[at]
             histogram[unsigned(lane[rows[at]] * width + (packed >> 32))] += packed << 32 | 1
@@ -211,6 +211,11 @@ def _histogram_pays(node: Node, n_cells: int) -> bool:
     return n_cells <= _CELLS_PER_ROW * node.n_rows and node.n_rows >= _FEWEST_HISTOGRAM_ROWS
 
 
+@inlined
+def _unless_constant(search: Search, n_items: int) -> int:
+    return n_items if (search.items[0] ^ search.items[n_items - 1]) >> BIN_SHIFT else 0
+
+
 @inlined_early
 def sorted_items(
     data: TrainingSet,
@@ -234,4 +239,13 @@ def sorted_items(
         return _items_by_rank(space, search, node, lane, rows)
     else:
         n_items = _items_by_counting(space, search, node, lane, n_bins, rows)
-    return n_items if (search.items[0] ^ search.items[n_items - 1]) >> BIN_SHIFT else 0
+    return _unless_constant(search, n_items)
+
+
+@inlined
+def sorted_wide_items(
+    space: Workspace, search: Search, node: Node, codes: Array, n_bins: int, rows: Array
+) -> int:
+    """`sorted_items` for a feature's wide `codes`."""
+    _fill_histogram(space, node, codes, n_bins, rows)
+    return _unless_constant(search, _items_of_cells(space, search, node, n_bins))

@@ -8,8 +8,8 @@ the highest code, so that scan sends them right. If there are any, a second scan
 
 An item is one int64, so that the scan reads one array:
 
-    bits 48 to 55   the bin
-    bits 32 to 47   the channel: its class, numbered among those in the node; 0 for regression
+    bits 47 to 62   the bin
+    bits 32 to 46   the channel: its class, numbered among those in the node; 0 for regression
     bits  0 to 31   the weight: how often the bootstrap drew its rows, or their scaled weight
 
 For regression an item also has an *amount*, its weighted sum of targets.
@@ -39,7 +39,7 @@ from drf_flower.forest.constraints import CutLimits, keeps_order
 LANE_SIZE = 256  # the codes that a byte can hold
 MISSING = 255
 LAST_BIN = 254  # cutting after it separates the missing from the rest
-BIN_SHIFT = 48
+BIN_SHIFT = 47
 LOW_HALF = 2**32 - 1  # masks the lower of two numbers that share an int64
 
 GINI, ENTROPY, SQUARED_ERROR, POISSON = range(4)  # those for regression come last
@@ -157,6 +157,7 @@ def _scan(
     scoring: int,
     start: int,
     stop: int,
+    missing: int,
     best: float,
 ) -> tuple[float, int, int]:
     """Score every cut of the items from `start` to `stop`, by a criterion or by _TWO_CLASSES.
@@ -186,7 +187,7 @@ def _scan(
     left_amount, entropies = 0.0, node.purity
     for at in range(start, stop - 1):
         item = items[unsigned(at)]
-        item_weight, channel = item & LOW_HALF, unsigned((item >> 32) & 0xFFFF)
+        item_weight, channel = item & LOW_HALF, unsigned((item >> 32) & 0x7FFF)
         left_weight += item_weight
         on_left = float(left_weight)
         on_right = weight - on_left
@@ -223,27 +224,27 @@ def _scan(
                 if scoring == ENTROPY:
                     amount, left_amount = float(totals[1]), float(left[1])
                 means = left_amount / on_left, (amount - left_amount) / on_right
-                parts_missing = items[at + 1] >> BIN_SHIFT == MISSING
+                parts_missing = items[at + 1] >> BIN_SHIFT == missing
                 in_order = parts_missing or keeps_order(limits, means[0], means[1])
                 if not in_order or min(on_left, on_right) < limits.min_weight:
                     continue
-            n_left = search.rows_through[at] - rows_before
+            n_left = search.rows_through[unsigned(at)] - rows_before
             if min(n_left, node.n_rows - n_left) >= node.min_leaf:
                 to_beat, best_item, best_weight = score / divisor, at, left_weight
     return (to_beat - offset) * factor, best_item, best_weight
 
 
 @inlined
-def count_present(items: Array, n_items: int) -> int:
-    """How many of the first `n_items` sorted `items` come before the missing ones."""
-    while n_items and items[n_items - 1] >> BIN_SHIFT == MISSING:
+def _count_present(items: Array, n_items: int, missing: int) -> int:
+    """How many of the first `n_items` sorted `items` come before those of the bin `missing`."""
+    while n_items and items[n_items - 1] >> BIN_SHIFT == missing:
         n_items -= 1
     return n_items
 
 
 @inlined
 def best_cut(
-    search: Search, node: Node, limits: CutLimits | None, n_items: int, best: float
+    search: Search, node: Node, limits: CutLimits | None, n_items: int, missing: int, best: float
 ) -> tuple[float, int, int, int]:
     """The best cut of a node's items, if it beats the best so far.
 
@@ -252,6 +253,7 @@ def best_cut(
         node: The node that they belong to.
         limits: What else a cut must meet. The Poisson criterion needs some, if only idle ones.
         n_items: How many there are.
+        missing: The bin of missing values.
         best: The gain to beat.
 
     Returns:
@@ -259,7 +261,7 @@ def best_cut(
         whether missing values go left. Where the node has none, they go with the heavier side.
     """
     items = search.items
-    n_present = count_present(items, n_items)
+    n_present = _count_present(items, n_items, missing)
     below, above, missing_left = -1, -1, 0
     for second_pass in range(2 if n_present < n_items else 1):
         # The second pass starts at the missing items, with a copy of the others behind them.
@@ -270,15 +272,15 @@ def best_cut(
         stop = start + n_items
         # Constant arguments let the compiler make a tight loop of each.
         if node.criterion == SQUARED_ERROR:
-            found = _scan(search, node, limits, signed(SQUARED_ERROR), start, stop, best)
+            found = _scan(search, node, limits, signed(SQUARED_ERROR), start, stop, missing, best)
         elif limits is not None and node.criterion == POISSON:
-            found = _scan(search, node, limits, signed(POISSON), start, stop, best)
+            found = _scan(search, node, limits, signed(POISSON), start, stop, missing, best)
         elif node.criterion == ENTROPY:
-            found = _scan(search, node, limits, signed(ENTROPY), start, stop, best)
+            found = _scan(search, node, limits, signed(ENTROPY), start, stop, missing, best)
         elif node.n_channels == 2:
-            found = _scan(search, node, limits, signed(_TWO_CLASSES), start, stop, best)
+            found = _scan(search, node, limits, signed(_TWO_CLASSES), start, stop, missing, best)
         else:
-            found = _scan(search, node, limits, signed(GINI), start, stop, best)
+            found = _scan(search, node, limits, signed(GINI), start, stop, missing, best)
         gain, at, left_weight = found
         if at >= 0:
             best, below, above = gain, items[at] >> BIN_SHIFT, items[at + 1] >> BIN_SHIFT

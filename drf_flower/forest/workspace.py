@@ -100,8 +100,11 @@ def new_batch(n_trees: int, n_rows: int, n_features: int) -> Batch:
     )
 
 
-def new_workspace(n_rows: int, n_features: int, width: int) -> Workspace:
-    """Memory for any tree on `n_rows` × `n_features`, whose leaves hold `width` numbers."""
+def new_workspace(n_rows: int, n_features: int, width: int, n_codes: int) -> Workspace:
+    """Memory for any tree on `n_rows` × `n_features`, whose leaves hold `width` numbers.
+
+    `n_codes` is how many a lane has, or the most that any wide codes have.
+    """
     return Workspace(
         features=np.empty(n_features, np.int64),
         spare=np.empty(n_rows + 1, np.uint32),
@@ -111,8 +114,8 @@ def new_workspace(n_rows: int, n_features: int, width: int) -> Workspace:
         row_offsets=np.empty(n_rows, np.uint32),
         channel_of=np.full(width, -1, np.int64),
         class_of=np.empty(width + 1, np.int64),
-        histogram=np.zeros(COPIES * (LANE_SIZE * width + COPY_GAP), np.int64),
-        amount_histogram=np.zeros(2 * LANE_SIZE),
+        histogram=np.zeros(max(COPIES * LANE_SIZE, n_codes) * width + COPIES * COPY_GAP, np.int64),
+        amount_histogram=np.zeros(2 * n_codes),
         keys=np.zeros(RANKED_ROWS + KEYS_AT_ONCE, np.int16),
         stack=np.empty((n_rows + 1, 5), np.int32),
         linked_nodes=np.empty((2 * n_rows, 3), np.int32),

@@ -33,9 +33,9 @@ def sorted_categories(categories: Iterable[str]) -> tuple[str, ...]:
 
 def refuse_repeats(values: Iterable[str], what: str) -> None:
     """Raise ValueError if any of `values` occurs twice. The message calls it `what`."""
-    for value, count in Counter(values).most_common(1):
-        if count > 1:
-            raise ValueError(f"{what} {value!r} occurs {count} times")
+    if len(set(listed := list(values))) < len(listed):
+        ((value, count),) = Counter(listed).most_common(1)
+        raise ValueError(f"{what} {value!r} occurs {count} times")
 
 
 class Column(
