@@ -26,6 +26,20 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o66
         draft.unlink(missing_ok=True)
 
 
+def write_lastingly(path: Path, data: bytes) -> None:
+    """As `write_atomically`, for a record that only its owner reads and that guards a site.
+
+    Once this returns, not even a power cut brings back what `path` held before `data`.
+    """
+    write_atomically(path, data, 0o600)
+    if os.name == "posix":  # Windows cannot open a folder
+        folder = os.open(path.resolve().parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
 def write_new(private: dict[Path, bytes], public: dict[Path, bytes]) -> None:
     """Write files, or none if one exists. Unlike the `public`, the `private` are their owner's."""
     files = private | public

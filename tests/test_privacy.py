@@ -36,7 +36,7 @@ from drf_flower.methods.merge.messages import Grow
 from drf_flower.methods.private import Noisy, Release
 from drf_flower.methods.refit.messages import SumLeaves
 from drf_flower.privacy import noise
-from drf_flower.privacy.budget import Cost, Ledger, Privacy
+from drf_flower.privacy.budget import Cost, Ledger, Privacy, _read
 from drf_flower.privacy.releases import PublicRows, Query, exact_sums
 from drf_flower.privacy.sketch import ladders, one_leaf
 from drf_flower.strategies import PerClientWeightedAccuracy, PrivateForest, message
@@ -68,7 +68,8 @@ def count(rho):
 
 
 def spent(folder, site="0"):
-    return Ledger(folder / "ledger.json", site, None).spent()
+    path = folder / "ledger.json"
+    return Ledger(path, site, None)._total(_read(path))
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from filelock import BaseFileLock, FileLock
 
-from drf_flower.atomic import write_atomically
+from drf_flower.atomic import write_lastingly
 from drf_flower.compiled import Array
 from drf_flower.federation import identity, secure_sums
 from drf_flower.federation.method import Method
@@ -41,7 +41,6 @@ from drf_flower.study import Study
 from drf_flower.table.reading import fold
 
 APPROVE_AGAIN = "Its operator must approve the study again"
-_PRIVATE_FILE = 0o600
 
 
 def policy_for(study: Study, policy: SitePolicy) -> SitePolicy:
@@ -126,7 +125,7 @@ class Approval:
         path = self.folder / "steps" / str(step)
         with FileLock(self.folder / "lock"):
             if not path.exists():
-                write_atomically(path, transcript, _PRIVATE_FILE)
+                write_lastingly(path, transcript)
             if path.read_bytes() != transcript:
                 self.end()
                 raise Refused(
@@ -142,7 +141,7 @@ class Approval:
     def keep(self, step: int, reply: Packet) -> None:
         """Store the noised `reply` of this `step`, while `drawing_noise`."""
         data = safetensors.numpy.save(to_tensors(reply))
-        write_atomically(self.folder / "steps" / f"{step}.reply", data, _PRIVATE_FILE)
+        write_lastingly(self.folder / "steps" / f"{step}.reply", data)
 
     def drawing_noise(self) -> BaseFileLock:
         """To hold from `kept` to `keep`, so that one process alone charges and draws for a step."""
@@ -291,6 +290,6 @@ class Approvals:
             numbers = (int(path.name) for path in approvals.glob("*") if path.name.isdecimal())
             folder = approvals / f"{max(numbers, default=0) + 1:06}"
             digests = self._digests(columns).astype("<u8").tobytes()
-            write_atomically(folder / "people", digests, _PRIVATE_FILE)
-            write_atomically(folder / "approval.json", msgspec.json.encode(record), _PRIVATE_FILE)
+            write_lastingly(folder / "people", digests)
+            write_lastingly(folder / "approval.json", msgspec.json.encode(record))
         return self._open(folder, record)

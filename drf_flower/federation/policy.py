@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from drf_flower.atomic import write_atomically
+from drf_flower.atomic import write_lastingly
 from drf_flower.checks import check_count
 from drf_flower.limits import GUARDED_FLOOR
 from drf_flower.schema import Schema
@@ -141,7 +141,7 @@ class SitePolicy:
         path = self.file("secret")
         with FileLock(self.file("secret.lock")):
             if not path.exists():
-                write_atomically(path, secrets.token_bytes(32), mode=0o600)
+                write_lastingly(path, secrets.token_bytes(32))
             secret = path.read_bytes()
         if len(secret) < 16:
             raise ValueError(f"{path} is too short to be a secret")
@@ -180,7 +180,7 @@ class SitePolicy:
         if self.folder is None:
             self._memory[_ALLOWANCE] = record
         else:
-            write_atomically(self.file(_ALLOWANCE), record, mode=0o600)
+            write_lastingly(self.file(_ALLOWANCE), record)
 
     def renew_allowance(self) -> None:
         """Let the sites of this folder give `max_trees` and `max_evaluations` once more.

@@ -1,6 +1,5 @@
 """Guarantees, what releases cost, and the ledger in which a site adds those costs up."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -10,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 
-from drf_flower.atomic import write_atomically
+from drf_flower.atomic import write_lastingly
 from drf_flower.privacy.noise import rho_for
 
 DEFAULT_DELTA = 1e-6
@@ -138,11 +137,7 @@ def _read(path: Path) -> _LedgerFile:
 
 
 def _write(path: Path, ledger: _LedgerFile) -> None:
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(ledger)), 0o600)
-    if os.name == "posix":  # the rename must outlast a power cut too
-        folder = os.open(path.parent, os.O_RDONLY)
-        os.fsync(folder)
-        os.close(folder)
+    write_lastingly(path, msgspec.json.format(msgspec.json.encode(ledger)))
 
 
 @contextmanager
@@ -179,10 +174,6 @@ class Ledger:
         if entry.honest_sites > ledger.honest_sites.get(entry.run, 1):
             ledger.honest_sites[entry.run] = entry.honest_sites
         return self.budget is None or self.budget.covers(self._total(ledger, entry.in_study))
-
-    def spent(self) -> Cost:
-        """The total of this site's runs and of all studies, as the file has it now."""
-        return self._total(_read(self.path))
 
     def sites(self) -> list[str]:
         """The names of all sites in the file."""
