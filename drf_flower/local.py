@@ -19,6 +19,7 @@ from drf_flower.methods import METHODS, check_study
 from drf_flower.packet import Packet
 from drf_flower.schema import Schema
 from drf_flower.study import Evaluating, Study
+from drf_flower.table.encoding import refuse_sparse
 from drf_flower.threads import count_threads, in_order
 
 if TYPE_CHECKING:
@@ -38,8 +39,7 @@ def _by_name(tables: Tables) -> dict[Any, tuple[Any, Any, Any]]:
             "with at least one"
         )
     for name, (X, *_) in named.items():
-        if hasattr(type(X), "tocsr"):
-            raise TypeError(f"Site {name}: sparse input is not supported here: pass X.toarray()")
+        refuse_sparse(X, f"Site {name}: ")
     return {name: (X, y, rest[0] if rest else None) for name, (X, y, *rest) in named.items()}
 
 

@@ -9,6 +9,7 @@ from wire import ask_in
 
 from drf_flower import RandomForestClassifier, SitePolicy, Study, federate
 from drf_flower.federation.site import RunState
+from drf_flower.local import make_sites, run_locally
 from drf_flower.methods.joint import outline
 from drf_flower.strategies import ForestStrategy, message
 
@@ -169,6 +170,16 @@ def test_weights_count_as_repeated_rows():
         assert np.allclose(model.predict_proba(values)[:, 1], share, atol=1e-4)
     regression = fitted(values, labels * 4.0, weights, task="regression")
     assert np.allclose(regression.predict(values), 3)
+
+
+def test_a_site_s_own_forest_takes_its_weights_too():
+    values, labels = np.arange(200.0)[:, None] // 100, np.arange(200) % 4 == 0
+    sites = make_sites([(values, labels, labels * 1.0), (values, labels, labels * 0.0)], None, 1)
+    run = run_locally(sites, Study.of("joint", n_estimators=5, evaluate=True, random_state=0))
+    (evaluation,) = run.evaluations.values()  # the site without any weight has no forest to compare
+    assert (
+        evaluation.own.metrics()["accuracy"] == evaluation.federated.metrics()["accuracy"] == 0.25
+    )
 
 
 def test_sample_weights_are_refused_where_they_cannot_count():

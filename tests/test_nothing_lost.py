@@ -18,6 +18,7 @@ import pytest
 
 from drf_flower import RandomForestRegressor, federate, load, runner
 from drf_flower.atomic import replacing_files
+from drf_flower.forest.grower import grow_batch
 from drf_flower.report.results import Results
 from drf_flower.study import Study
 from drf_flower.threads import in_order, stop_if_cancelled
@@ -137,8 +138,10 @@ def test_ctrl_c_stops_the_workers(job, monkeypatch, interruptible):
 
     monkeypatch.setattr("drf_flower.threads._usable_cores", lambda: 2)
     monkeypatch.setattr("drf_flower.local._THREADED_CELLS", 0)
-    for module in ("growth", "predictor"):
-        monkeypatch.setattr(f"drf_flower.forest.{module}.stop_if_cancelled", take_turn)
+    monkeypatch.setattr("drf_flower.forest.predictor.stop_if_cancelled", take_turn)
+    monkeypatch.setattr(
+        "drf_flower.forest.growth.grow_batch", lambda *a: (take_turn(), grow_batch(*a))
+    )
     with pytest.raises(KeyboardInterrupt):
         long_jobs[job]()
     interrupted.set()

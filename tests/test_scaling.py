@@ -127,6 +127,15 @@ def test_a_point_of_the_laws_is_a_forest_of_that_size(tmp_path, data):
     assert found["all rows", 4, 600] == alone["accuracy"]
 
 
+@pytest.mark.parametrize("name", ["strong", "laws --steps 2"])
+def test_the_report_leaves_a_blank_for_a_score_that_is_undefined(tmp_path, name):
+    result = run(f"{name} {SMALL} --trees 2", tmp_path)
+    for scored in (result, *result.get("laws", ())):
+        scored["scores"] = scored["local_scores"] = {}
+    (tmp_path / "results.json").write_text(json.dumps(result))
+    assert report_folder(tmp_path).figures[0].rows[0][-1] is None
+
+
 def test_cells_of_several_runs_make_one_heat_map(tmp_path):
     line = f"imbalance {SMALL} --trees 8 --sites 4 --mu-partition inf 0.5 --mu-data"
     iid, skewed = run(f"{line} inf", tmp_path / "a")["cells"]

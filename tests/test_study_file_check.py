@@ -141,10 +141,11 @@ def test_dates_beside_a_recoded_word_keep_their_order(study, order, day):
     assert X.seen[:2].tolist() == [pd.Timestamp("2024-01-01"), pd.Timestamp(day)]
 
 
-def test_a_value_label_that_is_not_recoded_is_not_taken_by_its_code(study):
-    pyreadstat.write_sav(clinic(1), "site.sav", variable_value_labels={"sex": {0: "M", 1: "F"}})
+@pytest.mark.parametrize("label", ["M", "Group 2"])
+def test_a_value_label_that_is_not_recoded_is_not_taken_by_its_code(study, label):
+    pyreadstat.write_sav(clinic(1), "site.sav", variable_value_labels={"sex": {0: label, 1: "F"}})
     Path("map.toml").write_text("recode.sex = { F = 0 }")
-    with pytest.raises(ValueError, match='should hold numbers, but has "M"'):
+    with pytest.raises(ValueError, match=f'should hold numbers, but has "{label}"'):
         read_for_study("site.sav", study, "map.toml")
 
 

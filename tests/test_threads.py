@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from drf_flower.threads import in_order
+from drf_flower.threads import in_order, in_turns
 
 
 def squares(n):
@@ -16,6 +16,20 @@ def test_tasks_run_side_by_side_and_results_keep_their_order():
     both = threading.Barrier(2, timeout=30)
     assert sorted(in_order([both.wait] * 2, 2)) == [0, 1]
     assert squares(50) == [at**2 for at in range(50)]
+
+
+def test_a_free_thread_takes_the_items_of_a_slow_one(monkeypatch):
+    monkeypatch.setattr("drf_flower.threads._usable_cores", lambda: 2)
+    last_is_done = threading.Event()
+
+    def square(item):
+        if item == 0:
+            assert last_is_done.wait(30)
+        elif item == 9:
+            last_is_done.set()
+        return item**2
+
+    assert in_turns(lambda: square, 10, 2, 1e9) == [item**2 for item in range(10)]
 
 
 def test_tasks_may_use_threads_themselves():

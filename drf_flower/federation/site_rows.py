@@ -19,6 +19,7 @@ from drf_flower.forest.hold_out import HELD_OUT_SHARE, stratified_places
 from drf_flower.forest.model import Forest
 from drf_flower.forest.rare import rare_rows
 from drf_flower.forest.tree_settings import TreeSettings
+from drf_flower.forest.wide_codes import widen
 from drf_flower.schema import Schema
 from drf_flower.seeds import derive_seed
 from drf_flower.study import Evaluating
@@ -152,7 +153,8 @@ class SiteRows:
             return self.guard.grow(
                 n_trees, settings, training, at_random=at_random, leaving=leaving
             )[0]
-        if np.count_nonzero(training) < 2:
+        weights = training if self.weights is None else training * self.weights
+        if np.count_nonzero(weights) < 2:
             raise Refused(TOO_FEW)
         if self.estimator is not None:
             return self._grow_with_estimator(n_trees, training)
@@ -161,8 +163,10 @@ class SiteRows:
             targets = np.random.default_rng(self.secret_seed("site")).integers(2, size=len(targets))
         rare = rare_rows(self.schema.task, targets, training)
         bins = find_bins(self.schema, self.values, rare=rare, max_bins=settings.max_bins)
+        codes = self.binned(bins)
+        wide = widen(bins, codes, self.schema.width)
         trees = grow_trees(
-            BinnedRows(self.schema, bins, self.binned(bins), targets, training),
+            BinnedRows(self.schema, bins, codes, targets, weights, wide=wide),
             settings,
             range(n_trees),
             self.seed,

@@ -112,6 +112,12 @@ def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[lis
     return list(groups.values())
 
 
+def _mean(metric: str, scores: Iterable[dict[str, float]]) -> float | None:
+    """Over those `scores` that have the `metric`. Test rows without an event give no C-index."""
+    known = [each[metric] for each in scores if metric in each]
+    return fmean(known) if known else None
+
+
 def _series(run: _SavedRun) -> Hashable:
     """Runs with the same key share their tables and plots."""
     varied = ("seed", "ranks", "inference", "mu_data", "mu_partition")
@@ -156,7 +162,7 @@ def _scaling(series: Sequence[_SavedRun]) -> Figures:
             base = base or (seconds / shown.trees, ranks)
             speed_up = base[0] / (seconds / shown.trees)  # by the tree, as weak runs differ in size
             times = [seconds, speed_up, speed_up * base[1] / ranks]
-        scores = fmean(r.scores[key] for r in runs), fmean(r.local_scores[key] for r in runs)
+        scores = _mean(key, (r.scores for r in runs)), _mean(key, (r.local_scores for r in runs))
         rows.append([ranks, shown.ranks[0].threads, shown.trees, len(runs), *times, *scores])
         by_mode = _grouped(timed, lambda run: run.settings["inference"])
         inference_rows += [[ranks, *_inference_costs(same)] for same in by_mode]
@@ -194,8 +200,9 @@ def law_figures(points: Sequence[LawPoint], metric: str) -> Figures:
     """A table and a plot of one `metric` of the `points`. Those of equal forests are averaged."""
     lines, rows = dict[str, list[tuple[float, float]]](), []
     for same in _grouped(points, lambda point: (point.series, point.trees)):
-        point, score = same[0], fmean(point.scores[metric] for point in same)
-        lines.setdefault(point.series, []).append((point.trees, score))
+        point, score = same[0], _mean(metric, (point.scores for point in same))
+        if score is not None:
+            lines.setdefault(point.series, []).append((point.trees, score))
         rows.append([point.series, point.trees, point.rows, score])
     if not rows:
         return []

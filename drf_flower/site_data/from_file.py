@@ -13,6 +13,7 @@ from drf_flower.site_data.comparison import Mismatch
 from drf_flower.site_data.conforming import TableCheck, cell_key, columns_read
 from drf_flower.site_data.mapping import SiteMapping
 from drf_flower.study import Study
+from drf_flower.table.cells import are_words
 from drf_flower.table.columns import Column, as_text
 from drf_flower.table.files import column_names, read_blocks
 from drf_flower.table.reading import Kind, Reading, fold, parse_reading
@@ -105,7 +106,8 @@ def _with_words(values: pd.Series, texts: pd.Series, recoded: Iterable[str]) -> 
     """A column's `values`, but its `texts` where those are to be `recoded` or are value labels."""
     to_recode = texts.map(cell_key, "ignore").isin(map(cell_key, recoded))
     # SPSS and Stata have a number behind each label, which must not pass for a recoded one.
-    labelled = values.notna() & texts.notna() & ~texts.astype(str).str.contains(r"\d")
+    words = [text for text in texts.dropna().unique() if are_words([text])]
+    labelled = values.notna() & texts.isin(words)
     return texts.where(to_recode | labelled, values.astype(object))
 
 

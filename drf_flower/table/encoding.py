@@ -24,14 +24,24 @@ _POSITIONS = "positions in an array"  # marks the columns of a DataFrame that wa
 _FEW_ROWS = 32  # up to here a DataFrame is encoded cell by cell, which is quicker for so few
 
 
+def refuse_sparse(X: Any, whose: str = "") -> None:
+    """Raise TypeError if `X` is a sparse matrix. The message starts with `whose` it is."""
+    if _is_sparse(X):
+        raise TypeError(f"{whose}sparse input is not supported here: pass X.toarray()")
+
+
+def _is_sparse(X: Any) -> bool:
+    return hasattr(type(X), "tocsr")
+
+
 def as_table(X: Any, *, sparse: bool = False) -> Any:
     """`X` as a two-dimensional array of numbers, or else a DataFrame. Its shape is checked.
 
     A sparse matrix becomes a SparseTable if `sparse` allows it.
     """
-    is_sparse = hasattr(type(X), "tocsr")
-    if is_sparse and not sparse:
-        raise TypeError("sparse input is not supported here: pass X.toarray()")
+    if not sparse:
+        refuse_sparse(X)
+    is_sparse = _is_sparse(X)
     table = X.to_pandas() if not hasattr(X, "iloc") and hasattr(X, "to_pandas") else X
     if not hasattr(table, "iloc") and not is_sparse:
         table = np.asarray(X)
