@@ -1,6 +1,8 @@
 """The table of options as flags of a typer command, for `drf-flower` and for MPI alike."""
 
+import atexit
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, get_args, get_origin
@@ -63,9 +65,16 @@ def with_options(
     return decorate
 
 
+def _collect_garbage_seldom() -> None:
+    """Imports make many objects that are never garbage, and going over them slows a short run."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # which spares a last pass at exit
+
+
 def new_app(summary: str) -> typer.Typer:
     """An app with plain help, which `summary` opens. From here on, output is UTF-8."""
     print_in_utf8()
+    _collect_garbage_seldom()
     # Even for plain help, typer 0.20 would load rich, slowly, and escape brackets for it.
     typer.core.HAS_RICH = False
     return typer.Typer(

@@ -5,6 +5,7 @@ import functools
 import itertools
 import numbers
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -44,13 +45,17 @@ def _usable_cores() -> int:
     return int(joblib.cpu_count())
 
 
-def count_threads(n_jobs: int | None) -> int:
-    """The threads for scikit-learn's `n_jobs`: None is 1, -1 is all cores, -2 all but one."""
+def count_threads(n_jobs: int | None, most: int = sys.maxsize) -> int:
+    """The threads for scikit-learn's `n_jobs`: None is 1, -1 is all cores, -2 all but one.
+
+    It is 1 at least, and otherwise no more than `most`.
+    """
     if n_jobs is not None and not isinstance(n_jobs, numbers.Integral):
         raise ValueError(f"n_jobs must be a whole number or None, not {n_jobs!r}")
-    if n_jobs is None or n_jobs in (0, 1):
+    if n_jobs is None or n_jobs in (0, 1) or most <= 1:
         return 1
-    return min(n_jobs, _usable_cores()) if n_jobs > 0 else max(1, _usable_cores() + 1 + n_jobs)
+    wanted = n_jobs if n_jobs > 0 else max(1, _usable_cores() + 1 + n_jobs)
+    return min(wanted, _usable_cores(), most)
 
 
 @contextmanager
@@ -128,7 +133,7 @@ def in_threads(
         nanoseconds: A rough guess of the whole work's time on one core. Small jobs get fewer
             threads, so it affects only speed.
     """
-    n_threads = max(1, min(count_threads(n_jobs), n_items, int(nanoseconds / _WORTH_THREADS_NS)))
+    n_threads = count_threads(n_jobs, most=min(n_items, int(nanoseconds / _WORTH_THREADS_NS)))
     stops = [n_items * share // n_threads for share in range(n_threads + 1)]
     tasks = (functools.partial(work, *share) for share in itertools.pairwise(stops))
     return list(in_order(tasks, n_threads))

@@ -27,6 +27,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from drf_flower.compiled.cache import KernelCache
 from drf_flower.compiled.fingerprint import fingerprint
 from drf_flower.compiled.interpreted import interpret
 
@@ -69,7 +70,7 @@ def kernel(function: Function) -> Function:
         user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
         function.__qualname__ += f"_{fingerprint(dispatcher):x}_{user}"
         try:
-            dispatcher.enable_caching()
+            dispatcher._cache = KernelCache(function)  # as `enable_caching` does
         except RuntimeError:  # neither the package's folder nor the user's cache is writable
             return None
         # Without fcntl a lock is a file's mere presence, so each kind has its own files.

@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from drf_flower.evaluation.split import Pair, Split, pool
 from drf_flower.federation.people import one_row_each
-from drf_flower.forest.estimators import new_estimator
+from drf_flower.forest.fitting import fit_forest
 from drf_flower.forest.given_samples import grow_on_samples
 from drf_flower.forest.model import Forest
+from drf_flower.forest.training_rows import TrainingRows
 from drf_flower.methods.joint.coordinator import start_of
 from drf_flower.methods.joint.sampling import sample_share
 from drf_flower.schema import Schema
@@ -18,15 +19,14 @@ from drf_flower.tasks.tally import Tally, combine
 
 def fit_alone(rows: Pair, study: Study) -> Forest:
     """An ordinary forest on `rows` in one place, with the `study`'s settings."""
-    estimator = new_estimator(
-        study.task,
-        study.tree,
-        n_estimators=study.n_trees,
-        voting=study.voting,
-        n_jobs=study.n_jobs,
-        random_state=study.seed,
-    )
-    return estimator.fit(*rows).forest_
+    X, y = rows
+    task = study.task.of(y)
+    task.check_targets(targets := task.encode(y))
+    training = TrainingRows.of(X, task, targets, None, study.n_jobs)
+    trees = range(study.n_trees)
+    return fit_forest(
+        training, study.tree, trees, study.seed, study.combiner, n_jobs=study.n_jobs
+    ).forest
 
 
 def site_forests(merged: Forest) -> dict[str, Forest]:

@@ -22,7 +22,6 @@ from drf_flower.table import labels
 from drf_flower.table.columns import Column, Features
 from drf_flower.tasks.classification import Classification
 from drf_flower.tasks.regression import Regression
-from drf_flower.tasks.task import Task
 
 
 class RandomForestClassifier(ClassifierMixin, ForestEstimator):  # type: ignore[misc]
@@ -211,25 +210,14 @@ class RandomForestRegressor(RegressorMixin, ForestEstimator):  # type: ignore[mi
 Estimator = RandomSurvivalForest | RandomForestClassifier | RandomForestRegressor
 
 
-def new_estimator(task: type[Task], settings: TreeSettings | None, **parameters: Any) -> Estimator:
-    """The unfitted estimator for `task`, given those `settings` and `parameters` that it takes."""
-    kind = next(kind for kind in get_args(Estimator) if issubclass(task, kind._task))
-    estimator: Estimator = kind()
-    wanted = (settings.parameters() if settings else {}) | parameters
-    for name in wanted.keys() & vars(estimator).keys():
-        setattr(estimator, name, wanted[name])
-    return estimator
-
-
 def as_estimator(forest: Forest, n_jobs: int | None = -1) -> Estimator:
     """`forest` as a fitted estimator that has its settings, and predicts on `n_jobs` threads."""
-    estimator = new_estimator(
-        type(forest.schema.task),
-        forest.grown_with,
-        n_estimators=len(forest.trees),
-        voting=forest.combiner if forest.has_shares else "soft",
-        n_jobs=n_jobs,
-    )
+    kind = next(kind for kind in get_args(Estimator) if isinstance(forest.schema.task, kind._task))
+    estimator: Estimator = kind(len(forest.trees), n_jobs=n_jobs)
+    settings = forest.grown_with.parameters() if forest.grown_with else {}
+    settings["voting"] = forest.combiner if forest.has_shares else "soft"
+    for name in settings.keys() & vars(estimator).keys():
+        setattr(estimator, name, settings[name])
     return estimator._adopt(forest)
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from sklearn.utils import check_random_state
 
 from drf_flower.compiled import Array
 from drf_flower.forest.growth import BinnedRows, FreshTrees, grow_trees
@@ -40,6 +39,8 @@ def seed_from(random_state: Any) -> int:
     """The seed that a `random_state`, as scikit-learn takes one, stands for."""
     if isinstance(random_state, int | np.integer):
         return int(random_state)
+    from sklearn.utils import check_random_state  # slow to import, and no command needs it
+
     return int(check_random_state(random_state).randint(2**31 - 1))
 
 

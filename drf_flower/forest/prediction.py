@@ -19,6 +19,7 @@ _BLOCK_CELLS = 2**17  # predicted at once: 1 MiB of values, which stays in the c
 _FEWEST_BLOCK_ROWS = 2048  # each block loads every tree
 _MOST_SPARSE_CELLS = 2**21  # made dense at once, however few rows that is
 _TEXT_ROWS = 2**16  # looking up a text column has a fixed cost for each block
+_PATHS_AT_ONCE = 2**13  # their nodes stay in the cache while each level is filled
 
 
 def _block_rows(schema: Schema, table: Any) -> int:
@@ -107,12 +108,16 @@ class TablePredictor(NamedTuple):
 
         trees = self.forest.trees
         starts, parents = starts_of(trees.sizes), trees.parents()
-        leaves = self.leaves(X) + starts[:-1]
-        rows, nodes = [np.repeat(np.arange(len(leaves)), len(trees))], [leaves.ravel()]
-        while len(nodes[-1]):
-            above = parents[nodes[-1]]
-            rows.append(rows[-1][above >= 0])
-            nodes.append(above[above >= 0])
-        cells = np.concatenate(rows), np.concatenate(nodes)
-        ones = np.ones(len(cells[0]), np.int64)
-        return csr_matrix((ones, cells), (len(leaves), len(trees.nodes))), starts
+        nodes = (leaves := self.leaves(X)).ravel() + np.tile(starts[:-1], len(leaves))
+        path_starts = starts_of(trees.depths()[nodes] + 1)
+        passed = np.empty(path_starts[-1], np.int32 if len(parents) < 2**31 else np.int64)
+        for first in range(0, len(nodes), _PATHS_AT_ONCE):
+            # Paths are filled from the leaf up, which leaves their nodes in ascending order.
+            here = nodes[first : first + _PATHS_AT_ONCE]
+            places = path_starts[first + 1 : first + 1 + len(here)]
+            while len(here):
+                places = places - 1
+                passed[places], here = here, parents[here]
+                here, places = here[here >= 0], places[here >= 0]
+        cells = np.ones(len(passed), np.int64), passed, path_starts[:: len(trees)]
+        return csr_matrix(cells, (len(leaves), len(parents))), starts

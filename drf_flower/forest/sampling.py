@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from drf_flower.compiled import Array, inlined_early, kernel, random_below, unsigned
+from drf_flower.compiled import Array, inlined_early, kernel, random_below, signed, unsigned
 from drf_flower.forest.splitter import LOW_HALF
 from drf_flower.forest.tree_settings import TreeSettings
 from drf_flower.limits import MAX_ROWS
@@ -32,6 +32,7 @@ class Sampling(NamedTuple):
     n_draws: int  # 0 without a bootstrap
     rows: Array  # those that can be drawn
     cumulative: Array  # the running sum of their weights; empty if all are equal
+    guide: Array  # for each of some equal stretches of that sum, the first place that reaches it
     balances: bool  # whether each sample is reweighted so that its classes weigh the same
     min_rows: int
     weight: float  # of a whole sample: its draws, or its rows' weights before any scaling
@@ -82,13 +83,18 @@ def plan_sampling(
     rows = np.flatnonzero(weights)
     if len(rows) < leaf_floor:
         raise ValueError("too few rows have a weight above zero to grow a tree")
-    n_draws, cumulative, start = 0, np.empty(0), labels << 32
+    n_draws, cumulative, guide, start = 0, np.empty(0), np.empty(0, np.uint32), labels << 32
     if growth.bootstrap:
         n_draws = growth.max_samples if isinstance(growth.max_samples, int) else len(rows)
         if isinstance(growth.max_samples, float):
             n_draws = min(max(int(growth.max_samples * len(rows)), 1), MAX_ROWS)
         if np.ptp(weights[rows]):
             cumulative = np.cumsum(weights[rows])
+            n_stretches = (
+                2 ** len(rows).bit_length()
+            )  # a power of two, so that their ends are exact
+            points = np.arange(n_stretches) / n_stretches * cumulative[-1]
+            guide = cumulative[:-1].searchsorted(points, "right").astype(np.uint32)
     else:
         if (weights % 1).any() or weights.sum() > _TOTAL_WEIGHT:
             weights = np.ceil(weights * (_TOTAL_WEIGHT / weights.sum()))
@@ -96,7 +102,7 @@ def plan_sampling(
     with np.errstate(over="ignore"):
         weight = float(n_draws or given.sum())
     return Sampling(
-        start, n_draws, rows.astype(np.uint32), cumulative, per_sample, leaf_floor, weight
+        start, n_draws, rows.astype(np.uint32), cumulative, guide, per_sample, leaf_floor, weight
     )
 
 
@@ -110,13 +116,11 @@ def _draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) ->
     n_distinct = 0
     for draw in range(sampling.n_draws):
         at = random_below(seed, draw, len(rows))
-        if len(cumulative):  # a binary search for the row whose weight covers a random point
+        if len(cumulative):  # find the row whose weight covers a random point
             point = random_below(seed, draw, 2**53) * 2.0**-53 * cumulative[-1]
-            at, size = 0, len(rows)
-            while size > 1:
-                half = size // 2
-                at += half * (cumulative[unsigned(at + half - 1)] <= point)
-                size -= half
+            at = signed(sampling.guide[unsigned(random_below(seed, draw, len(sampling.guide)))])
+            while at < len(rows) - 1 and cumulative[unsigned(at)] <= point:
+                at += 1
         row = rows[unsigned(at)] if len(rows) < len(sample) else unsigned(at)
         n_distinct += sample[row] & LOW_HALF == 0
         sample[row] += 1

@@ -155,6 +155,17 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         parents[parents == 0] = np.repeat(np.flatnonzero(self.nodes > 0), 2)
         return parents
 
+    def depths(self) -> Array:
+        """By node, how many splits lie above it."""
+        is_split, depths = self.nodes > 0, np.zeros(len(self.nodes), np.int32)
+        # Before a split's children come all earlier splits' children, and the roots so far.
+        left = 2 * is_split.cumsum() - 1 + np.repeat(np.arange(len(self)), self.sizes)
+        level, depth = starts_of(self.sizes)[:-1], 0
+        while len(level := left[level[is_split[level]]]):
+            level, depth = np.append(level, level + 1), depth + 1
+            depths[level] = depth
+        return depths
+
     def leaf_numbers(self) -> Array:
         """By node, the row in `leaves` of each leaf that has one."""
         return np.cumsum(self.nodes == 0, dtype=np.int64) - 1
