@@ -25,7 +25,7 @@ from drf_flower.threads import count_threads, in_order
 if TYPE_CHECKING:
     from drf_flower.forest.estimators import Estimator
 
-_THREADED_CELLS = 200_000  # on smaller tables, threads only contend for the GIL
+_THREADED_CELLS = 200_000  # on less work, threads only contend for the GIL
 
 Table = tuple[Any, Any] | tuple[Any, Any, Any]  # X, y and perhaps sample_weight
 Tables = Sequence[Table] | Mapping[str, Table]
@@ -99,7 +99,9 @@ def run_locally(
         nodes: Any = range(len(sites)) if coordinator.nodes is None else coordinator.nodes
         ask = read_ask(request, METHODS)
         calls = (functools.partial(_reply, node, sites[node], request, ask) for node in nodes)
-        n_cells = coordinator.run.total_rows * len(ask.schema.columns) if ask.schema else 0
+        # A round passes over each row's columns, or over its place in each tree.
+        n_passes = max(len(ask.schema.columns), study.n_trees) if ask.schema else 0
+        n_cells = coordinator.run.total_rows * n_passes
         # Private sites do not tell their rows, and drawing noise releases the GIL.
         threaded = n_cells >= _THREADED_CELLS or (ask.privacy and ask.method)
         n_threads = min(count_threads(study.n_jobs), len(nodes)) if threaded else 1

@@ -1,15 +1,17 @@
-"""Machine operations between words of bits and vectors of doubles. Arrays are one-dimensional."""
+"""Machine operations on words of bits and on vectors. Arrays are one-dimensional."""
 
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from drf_flower.compiled import Array, _machine_operation, unsigned
 
 LANES = 8  # doubles that fill one 512-bit register, or two of 256 bits
 COUNTED = 2 * LANES
+SUMMED = 4 * LANES
 
 
 def _vector_at(context: Any, builder: Any, kind: Any, place: Any, size: int) -> Any:
@@ -132,3 +134,29 @@ def add_where_shared(
     """
     chosen = np.asarray(words)[first : first + LANES] & unsigned(word) != 0
     np.asarray(sums)[start : start + LANES][chosen] += amount
+
+
+def _llvm_sum_within(_: Any, codes: Any, start: Any, first: Any, n_more: Any, addends: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        loaded = builder.load(_vector_at(context, builder, codes, arguments[:2], SUMMED), align=1)
+        first, n_more = (_repeated(builder, byte, SUMMED) for byte in arguments[2:4])
+        within = builder.icmp_unsigned("<=", builder.sub(loaded, first), n_more)
+        place = arguments[4], arguments[1].type(0)
+        terms = builder.load(_vector_at(context, builder, addends, place, SUMMED), align=4)
+        function_type = ir.FunctionType(terms.type.element, [terms.type])
+        name = f"llvm.vector.reduce.add.v{SUMMED}i32"
+        add_up = cgutils.get_or_insert_function(builder.module, function_type, name)
+        return builder.call(add_up, [builder.select(within, terms, terms.type(None))])
+
+    return numba.uint32(codes, numba.intp, numba.uint8, numba.uint8, addends), generate
+
+
+@_machine_operation(_llvm_sum_within)
+def sum_within(codes: Array, start: int, first: int, n_more: int, addends: Array) -> int:
+    """The sum, in 32 bits, of some of SUMMED uint32 `addends`.
+
+    They are those whose match among the byte `codes` from `start` is `first`, or one of the
+    `n_more` after it. After 255 comes 0.
+    """
+    offsets = (np.asarray(codes[start : start + SUMMED], np.int64) - first) % 256
+    return int(np.asarray(addends[:SUMMED])[offsets <= n_more % 256].sum(dtype=np.uint32))

@@ -1,8 +1,9 @@
 """A site's own rows in the growing trees: moving them down the splits, and counting them.
 
 All trees' samples lie in one array, in which each node has a stretch. A split reorders its node's
-stretch, so that each child has a part of it. A node with few rows tests each against every
-candidate. One with many makes a histogram of each lane first, and reads the candidates off that.
+stretch, so that each child has a part of it. A node is counted in one of three ways. With very
+few rows, each is tested against every candidate. With more, a candidate tests a block of them at
+once. With many, each lane gets a histogram first, and the candidates are read off that.
 """
 
 from typing import NamedTuple, Self
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 
 from drf_flower.compiled import Array, inlined, kernel, signed, unsigned
+from drf_flower.compiled.bits import SUMMED, sum_within
 from drf_flower.federation.fixed_point import count_type
 from drf_flower.forest.grower import partition
 from drf_flower.forest.sparse import stretches
@@ -21,7 +23,8 @@ from drf_flower.methods.joint.targets import MOST_WEIGHT
 from drf_flower.packet import Ints
 from drf_flower.threads import in_threads
 
-_FEW_ROWS = 12  # up to here, histograms never pay
+_FEW_ROWS = 3  # up to here, nothing beats a test of each row
+_BY_ROW, _BY_BLOCK, _BY_HISTOGRAM = range(3)
 
 
 class Table(NamedTuple):
@@ -50,6 +53,8 @@ class _Scratch(NamedTuple):
     last_slot: Array  # by lane: the last slot that uses it, or -1
     slot_before: Array  # by slot: the one before it in the same lane, or -1
     histogram: Array
+    block_codes: Array  # by lane, those of a block of rows
+    block_addends: Array
 
 
 @kernel
@@ -100,7 +105,35 @@ def _add_by_row(table: Table, slots: Array, n_rows: int, scratch: _Scratch, out:
 
 
 @inlined
-def _add_by_lane(
+def _add_by_block(
+    table: Table,
+    slots: Array,
+    n_rows: int,
+    n_classes: int,
+    n_lanes: int,
+    scratch: _Scratch,
+    out: Array,
+) -> None:
+    for first in range(0, n_rows, SUMMED):
+        kept = scratch.kept[first : min(first + SUMMED, n_rows)]
+        for lane in scratch.lanes[:n_lanes]:
+            for at in range(len(kept)):
+                code = table.codes[unsigned(lane), kept[at]]
+                scratch.block_codes[unsigned(lane * SUMMED + at)] = code
+        for entry in range(n_classes):
+            for at in range(SUMMED):
+                is_counted = (at < len(kept)) & (scratch.entries[unsigned(first + at)] == entry)
+                scratch.block_addends[at] = scratch.addends[unsigned(first + at)] * is_counted
+            for slot in range(len(slots)):
+                candidate = slots[slot]
+                start = (candidate >> LANE_SHIFT) * SUMMED
+                out[unsigned(entry * len(slots) + slot)] += sum_within(
+                    scratch.block_codes, start, candidate >> 8, candidate, scratch.block_addends
+                )
+
+
+@inlined
+def _add_by_histogram(
     table: Table,
     slots: Array,
     n_rows: int,
@@ -136,6 +169,7 @@ def _add_by_lane(
 
 @inlined
 def _add(
+    way: int,
     table: Table,
     slots: Array,
     n_rows: int,
@@ -144,10 +178,26 @@ def _add(
     scratch: _Scratch,
     out: Array,
 ) -> None:
-    if n_lanes:
-        _add_by_lane(table, slots, n_rows, n_classes, n_lanes, scratch, out)
+    if way == _BY_HISTOGRAM:
+        _add_by_histogram(table, slots, n_rows, n_classes, n_lanes, scratch, out)
+    elif way == _BY_BLOCK:
+        _add_by_block(table, slots, n_rows, n_classes, n_lanes, scratch, out)
     else:
         _add_by_row(table, slots, n_rows, scratch, out)
+
+
+@inlined
+def _quickest_way(
+    table: Table, lanes: Array, n_slots: int, n_rows: int, n_classes: int, fits_block: bool
+) -> int:
+    """By rough counts of steps. A block's sums have 32 bits, which is not enough for every node."""
+    by_row, by_histogram = n_rows * n_slots, n_slots * n_classes
+    for lane in lanes:
+        by_histogram += n_rows + table.lane_bins[lane] * n_classes // 2
+    by_block = len(lanes) * n_rows // 2 + n_slots * n_classes * (n_rows // SUMMED + 1)
+    if fits_block and by_block < min(by_row, by_histogram):
+        return _BY_BLOCK
+    return _BY_HISTOGRAM if by_histogram < by_row else _BY_ROW
 
 
 @kernel
@@ -179,17 +229,18 @@ def _count(
             n_rows += entry >= 0
         for channel in classes:
             scratch.entry_of[unsigned(channel)] = -1
-        n_linked = _link_lanes(slots, scratch) if n_rows > _FEW_ROWS else 0
-        histogram_steps = len(slots) * len(classes)
-        for lane in scratch.lanes[:n_linked]:
-            histogram_steps += n_rows + table.lane_bins[lane] * len(classes) // 2
-        n_lanes = n_linked if histogram_steps < n_rows * len(slots) else 0
+        way, n_lanes = _BY_ROW, 0
+        if n_rows > _FEW_ROWS:
+            n_lanes = _link_lanes(slots, scratch)
+            fits_block = cells.types[at, len(table.addends) - 1] < 3  # the last plane is the widest
+            lanes = scratch.lanes[:n_lanes]
+            way = _quickest_way(table, lanes, len(slots), n_rows, len(classes), fits_block)
         for plane in range(len(table.addends)):
             addends = table.addends[plane, nodes.trees[at] if table.addends.shape[1] > 1 else 0]
             for kept in range(n_rows):
                 scratch.addends[kept] = addends[scratch.kept[kept]] >> cells.shifts[at, plane]
             kind, first = cells.types[at, plane], cells.firsts[at, plane]
-            work = table, slots, n_rows, len(classes), n_lanes, scratch
+            work = way, table, slots, n_rows, len(classes), n_lanes, scratch
             if kind == 0:
                 _add(*work, sums[0][first:])
             elif kind == 1:
@@ -198,7 +249,7 @@ def _count(
                 _add(*work, sums[2][first:])
             else:
                 _add(*work, sums[3][first:])
-        for lane in scratch.lanes[:n_linked]:
+        for lane in scratch.lanes[:n_lanes]:
             scratch.last_slot[lane] = -1
 
 
@@ -250,12 +301,14 @@ class Frontier(msgspec.Struct, eq=False):
             scratch = _Scratch(
                 np.full(width, -1),
                 np.empty(n_rows, np.uint32),
-                np.empty(n_rows, np.int32),
-                np.empty(n_rows, np.uint32),
+                np.zeros(n_rows + SUMMED, np.int32),
+                np.zeros(n_rows + SUMMED, np.uint32),
                 np.empty(n_lanes + 1, np.int64),
                 np.full(n_lanes, -1),
                 np.empty(min(len(slots), MOST_SLOTS + 1), np.int32),
                 np.empty(LANE_SIZE * width, np.int64),
+                np.zeros(n_lanes * SUMMED, np.uint8),
+                np.empty(SUMMED, np.uint32),
             )
             _count(table, nodes, cells, slots, start, stop, scratch, tuple(sums))
 
