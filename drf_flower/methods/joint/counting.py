@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import msgspec
 import numpy as np
 
-from drf_flower.compiled import Array, inlined, kernel, signed, unsigned
+from drf_flower.compiled import Array, inlined, kernel, prefetch, signed, unsigned
 from drf_flower.compiled.bits import SUMMED, sum_within
 from drf_flower.federation.fixed_point import count_type
 from drf_flower.forest.grower import partition
@@ -24,6 +24,7 @@ from drf_flower.packet import Ints
 from drf_flower.threads import in_threads
 
 _FEW_ROWS = 3  # up to here, nothing beats a test of each row
+_NODES_AHEAD = 16  # open nodes lie far apart in the rows, so these are fetched early
 _BY_ROW, _BY_BLOCK, _BY_HISTOGRAM = range(3)
 
 
@@ -68,6 +69,7 @@ def _split_rows(
     spans: Array,
 ) -> None:
     for split in range(len(parents)):
+        prefetch(rows, spans[unsigned(parents[min(split + _NODES_AHEAD, len(parents) - 1)]), 0])
         start, stop = signed(spans[parents[split], 0]), signed(spans[parents[split], 1])
         cut, middle = signed(cuts[split]), start
         if stop > start:
@@ -213,7 +215,8 @@ def _count(
 ) -> None:
     """Fill the zeroed `sums` of the nodes from `start` to `stop`."""
     for at in range(start, stop):
-        node = unsigned(cells.nodes[at])
+        node, coming = unsigned(cells.nodes[at]), cells.nodes[min(at + _NODES_AHEAD, stop - 1)]
+        prefetch(nodes.rows, nodes.spans[unsigned(coming), 0])
         rows = nodes.rows[nodes.spans[node, 0] : nodes.spans[node, 1]]
         if not len(rows):
             continue
