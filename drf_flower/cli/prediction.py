@@ -3,9 +3,8 @@
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -26,8 +25,10 @@ from drf_flower.table.encoding import encode
 from drf_flower.table.files import ParsedTable, count_notes, read_blocks
 from drf_flower.table.inert import inert
 from drf_flower.table.reading import Reading
+from drf_flower.threads import in_order
 
-_OUTPUT_CELLS = 2**21  # at once, however many classes there are
+_OUTPUT_CELLS = 2**20  # in a block, however many classes there are
+_BLOCKS_AT_ONCE = 2  # so that the cores have work while one block is read, or turned into text
 _HELD_BYTES = 2**24  # of output that waits in memory; more waits in a temporary file
 _NEEDS_QUOTES = re.compile('[",;\t\r\n]')  # spreadsheets may split at semicolons and tabs too
 
@@ -73,30 +74,42 @@ def write_predictions(
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
     step = reasons.block_rows if reasons else max(1, _OUTPUT_CELLS // schema.width)
     sample = CategorySample(schema)
+    last: ParsedTable
+
+    def as_csv(values: Array, copied: list[Any]) -> pa.Buffer:
+        outputs = forest.outputs(values, n_jobs=-1)
+        predicted = list(wanted.columns(forest, outputs, labels).values())
+        if reasons:
+            cells = dict(zip(kinds, copied[len(copy) :], strict=True))
+            predicted += reasons.columns(values, outputs, *_as_shown(schema, cells))
+        text = pa.BufferOutputStream()
+        pyarrow.csv.write_csv(pa.table([*copied[: len(copy)], *predicted], header), text, options)
+        return text.getvalue()
+
+    def tasks() -> Iterator[Callable[[], pa.Buffer]]:
+        nonlocal last
+        for last in blocks:
+            values, copied = encode(schema, last.X), list(map(inert, last.copied))
+            counts.update(count_unknown(schema, last, values))
+            sample.add(last)
+            for rows in (slice(first, first + step) for first in range(0, len(values), step)):
+                yield partial(as_csv, values[rows], [column[rows] for column in copied])
+
     # Only the whole file shows whether a column is mostly unknown, so the rows wait for that.
-    with _held_back(out) if sample.places else nullcontext(out) as sink:
-        for at, block in enumerate(_read_ahead(blocks)):
-            values, copied = encode(schema, block.X), list(map(inert, block.copied))
-            copied, cells = copied[: len(copy)], dict(zip(kinds, copied[len(copy) :], strict=False))
-            counts.update(count_unknown(schema, block, values))
-            sample.add(block)
+    with (
+        _held_back(out) if sample.places else nullcontext(out) as sink,
+        closing(in_order(tasks(), _BLOCKS_AT_ONCE)) as texts,
+    ):
+        for at, text in enumerate(texts):
             if at == 0:  # not before, so that a file that cannot be read leaves no output
                 sink.write(",".join(map(_quoted, inert(header).to_pylist())).encode() + b"\n")
-            for rows in (slice(first, first + step) for first in range(0, len(values), step)):
-                outputs = forest.outputs(values[rows], n_jobs=-1)
-                predicted = list(wanted.columns(forest, outputs, labels).values())
-                if reasons:
-                    predicted += reasons.columns(
-                        values[rows], outputs, *_as_shown(schema, cells, rows)
-                    )
-                table = pa.table([*(column[rows] for column in copied), *predicted], header)
-                pyarrow.csv.write_csv(table, sink, options)
+            sink.write(text)
         sample.refuse_unknown()
     absent = [
         column.name for column in schema.columns if column.optional and column.name not in kinds
     ]
     notes += [f"Optional column {name!r} is absent: it counts as missing." for name in absent]
-    return block.notes + notes + count_notes(counts)
+    return last.notes + notes + count_notes(counts)
 
 
 @contextmanager
@@ -113,21 +126,12 @@ def _encoded_blocks(schema: Schema, reading: Reading, path: Path) -> Iterator[Ar
         yield encode(schema, block.X)
 
 
-def _as_shown(schema: Schema, cells: dict[str, Any], rows: slice) -> tuple[Any, list[Any]]:
-    """The name of each of the model's columns, and its `cells` in `rows`: none, if it is absent."""
+def _as_shown(schema: Schema, cells: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """The name of each of the model's columns, and its `cells`: none, if it is absent."""
     names = list(cells) if len(cells) == len(schema.columns) else schema.names
-    texts = {name: column[rows] for name, column in cells.items()}
-    absent = pa.chunked_array([pa.nulls(len(next(iter(texts.values()))), pa.string())])
-    return inert(names), [texts.get(name, absent) for name in names]
+    absent = pa.chunked_array([pa.nulls(len(next(iter(cells.values()))), pa.string())])
+    return inert(names), [cells.get(name, absent) for name in names]
 
 
 def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"' if _NEEDS_QUOTES.search(name) else name
-
-
-def _read_ahead(blocks: Iterator[ParsedTable]) -> Iterator[ParsedTable]:
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, blocks, None)
-        while (block := coming.result()) is not None:
-            coming = reader.submit(next, blocks, None)
-            yield block
