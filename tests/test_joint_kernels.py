@@ -81,8 +81,8 @@ def impurity(y, weights, kind):
     return len(y) * (1 - shares @ shares if kind == "gini" else -shares @ np.log(shares))
 
 
-@oracle_for("methods.joint.counting", "_split_rows _link_lanes _quickest_way _add _count")
-@oracle_for("methods.joint.counting", "_add_by_row _add_by_block _add_by_histogram")
+@oracle_for("methods.joint.counting", "_split_rows _link_lanes _quickest_way _count")
+@oracle_for("methods.joint.counting", "_add_by_row _add_by_block _add_by_histogram _move _store")
 @oracle_for("compiled.bits", "sum_within")
 @oracle_for("methods.joint.outline", "_place_cells")
 @RUNS

@@ -56,6 +56,7 @@ class _Scratch(NamedTuple):
     histogram: Array
     block_codes: Array  # by lane, those of a block of rows
     block_addends: Array
+    totals: Array  # one plane of the node, as classes × slots; all zero between uses
 
 
 @kernel
@@ -170,22 +171,22 @@ def _add_by_histogram(
 
 
 @inlined
-def _add(
-    way: int,
-    table: Table,
-    slots: Array,
-    n_rows: int,
-    n_classes: int,
-    n_lanes: int,
-    scratch: _Scratch,
-    out: Array,
-) -> None:
-    if way == _BY_HISTOGRAM:
-        _add_by_histogram(table, slots, n_rows, n_classes, n_lanes, scratch, out)
-    elif way == _BY_BLOCK:
-        _add_by_block(table, slots, n_rows, n_classes, n_lanes, scratch, out)
+def _move(totals: Array, vector: Array, first: int) -> None:
+    for cell in range(len(totals)):
+        vector[unsigned(first + cell)], totals[cell] = totals[cell], 0
+
+
+@inlined
+def _store(totals: Array, sums: tuple[Array, ...], kind: int, first: int) -> None:
+    """Move the `totals` to the vector of this `kind`, from cell `first` on, and leave zeros."""
+    if kind == 0:
+        _move(totals, sums[0], first)
+    elif kind == 1:
+        _move(totals, sums[1], first)
+    elif kind == 2:
+        _move(totals, sums[2], first)
     else:
-        _add_by_row(table, slots, n_rows, scratch, out)
+        _move(totals, sums[3], first)
 
 
 @inlined
@@ -238,20 +239,18 @@ def _count(
             fits_block = cells.types[at, len(table.addends) - 1] < 3  # the last plane is the widest
             lanes = scratch.lanes[:n_lanes]
             way = _quickest_way(table, lanes, len(slots), n_rows, len(classes), fits_block)
+        totals = scratch.totals[: len(classes) * len(slots)]
         for plane in range(len(table.addends)):
             addends = table.addends[plane, nodes.trees[at] if table.addends.shape[1] > 1 else 0]
             for kept in range(n_rows):
                 scratch.addends[kept] = addends[scratch.kept[kept]] >> cells.shifts[at, plane]
-            kind, first = cells.types[at, plane], cells.firsts[at, plane]
-            work = way, table, slots, n_rows, len(classes), n_lanes, scratch
-            if kind == 0:
-                _add(*work, sums[0][first:])
-            elif kind == 1:
-                _add(*work, sums[1][first:])
-            elif kind == 2:
-                _add(*work, sums[2][first:])
+            if way == _BY_HISTOGRAM:
+                _add_by_histogram(table, slots, n_rows, len(classes), n_lanes, scratch, totals)
+            elif way == _BY_BLOCK:
+                _add_by_block(table, slots, n_rows, len(classes), n_lanes, scratch, totals)
             else:
-                _add(*work, sums[3][first:])
+                _add_by_row(table, slots, n_rows, scratch, totals)
+            _store(totals, sums, cells.types[at, plane], cells.firsts[at, plane])
         for lane in scratch.lanes[:n_lanes]:
             scratch.last_slot[lane] = -1
 
@@ -312,6 +311,7 @@ class Frontier(msgspec.Struct, eq=False):
                 np.empty(LANE_SIZE * width, np.int64),
                 np.zeros(n_lanes * SUMMED, np.uint8),
                 np.empty(SUMMED, np.uint32),
+                np.zeros(cells.most_cells[0], np.int64),
             )
             _count(table, nodes, cells, slots, start, stop, scratch, tuple(sums))
 

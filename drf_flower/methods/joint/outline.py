@@ -125,6 +125,7 @@ class Cells(NamedTuple):
     firsts: Array  # nodes × planes: where in it
     shifts: Array  # nodes × planes: how many low bits each addend loses
     lengths: Array  # of the vectors
+    most_cells: Array  # one number: the most that any node has in a plane
 
     @property
     def layout(self) -> Layout:
@@ -137,6 +138,8 @@ def _place_cells(sizes: Array, class_start: Array, bounds: Array, cells: Cells) 
     for at in range(len(cells.nodes)):
         node = cells.nodes[at]
         n_slots = cells.slot_start[at + 1] - cells.slot_start[at]
+        n_cells = n_slots * (class_start[node + 1] - class_start[node])
+        cells.most_cells[0] = max(cells.most_cells[0], n_cells)
         for plane in range(len(bounds)):
             most, shift = signed(sizes[node]) * bounds[plane], 0
             if bounds[plane] == MOST_SCORE and sizes[node] <= _SHORT_SUM_ROWS:
@@ -145,7 +148,7 @@ def _place_cells(sizes: Array, class_start: Array, bounds: Array, cells: Cells) 
             cells.shifts[at, plane] = shift
             kind = signed(most >= 2**8) + signed(most >= 2**16) + signed(most >= 2**32)
             cells.types[at, plane], cells.firsts[at, plane] = kind, cells.lengths[kind]
-            cells.lengths[kind] += n_slots * (class_start[node + 1] - class_start[node])
+            cells.lengths[kind] += n_cells
 
 
 @inlined
@@ -302,7 +305,8 @@ class Outline(msgspec.Struct, frozen=True, eq=False, dict=True):
         """The cells of `nodes` with `n_slots` each, in planes that a row adds `bounds` to."""
         shape = len(nodes), len(bounds)
         places = np.empty(shape, np.uint8), np.empty(shape, np.int64), np.empty(shape, np.uint8)
-        cells = Cells(nodes, starts_of(n_slots), *places, np.zeros(len(_CELL_TYPES), np.int64))
+        lengths, most_cells = np.zeros(len(_CELL_TYPES), np.int64), np.zeros(1, np.int64)
+        cells = Cells(nodes, starts_of(n_slots), *places, lengths, most_cells)
         _place_cells(self.sizes, self.class_start, np.array(bounds, np.int64), cells)
         return cells
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drf_flower.compiled import Array, inlined, kernel, signed
+from drf_flower.compiled import Array, inlined, inlined_early, kernel, signed
 from drf_flower.forest.sparse import starts_of
 from drf_flower.forest.splitter import ENTROPY, SQUARED_ERROR
 from drf_flower.methods.joint.messages import DRAW_AGAIN, INSIDE, LEAF, OUTSIDE, Decisions
@@ -47,7 +47,7 @@ def _x_log_x(x: float) -> float:
     return x * math.log(x) if x > 0 else 0.0
 
 
-@inlined
+@inlined_early
 def _score_slots(
     criterion: int, nodes: _Nodes, cells: Cells, at: int, sums: tuple[Array, ...], scratch: Array
 ) -> None:
