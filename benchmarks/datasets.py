@@ -87,3 +87,26 @@ def as_codes(X):
         for name, column in X.items()
     }
     return np.ascontiguousarray(pd.DataFrame(codes), dtype=np.float32)
+
+
+def clinic(n_rows):
+    """A table as hospitals keep one, and by task its targets. It has gaps, text and dates."""
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(
+        {f"lab{at}": rng.lognormal(1 + at % 3, 0.5, n_rows) for at in range(18)}
+    ).round(2)
+    for name in X.columns[:4]:
+        X.loc[rng.random(n_rows) < 0.15, name] = np.nan
+    X["age"], X["smoker"] = rng.integers(18, 95, n_rows), rng.random(n_rows) < 0.3
+    X["sex"], X["ward"] = rng.choice(["f", "m"], n_rows), rng.choice(list("ABCDEFGHIJKL"), n_rows)
+    X["diagnosis"] = [f"K{code:03}" for code in np.minimum(rng.zipf(1.3, n_rows), 900)]
+    X["seen"] = pd.Timestamp("2015-01-01") + pd.to_timedelta(rng.integers(3000, size=n_rows), "D")
+    risk = 2 * np.log(X.lab5) - 2 * np.log(X.lab7) * X.smoker + X.age / 25 + (X.ward < "D")
+    risk = risk.to_numpy() + rng.normal(size=n_rows)
+    risk = (risk - risk.mean()) / risk.std()
+    days, followed = np.ceil(300 * rng.exponential(np.exp(-risk))), rng.integers(1, 900, n_rows)
+    return X, {
+        "classification": np.where(risk > 0.5, "ill", "well"),
+        "regression": (50 + 10 * risk).round(2),
+        "survival": pd.DataFrame({"time": np.minimum(days, followed), "event": days <= followed}),
+    }

@@ -17,8 +17,9 @@ from drf_flower.schema import Schema
 from drf_flower.table.columns import Features, Label
 from drf_flower.table.encoding import (
     as_table,
-    describe_features,
+    describe_for_encoding,
     encode,
+    encode_columns,
     match_names,
     split_off_group,
 )
@@ -71,13 +72,26 @@ class SiteTable:
             raise ValueError(f"X has {len(self.table):,} rows, and y must have as many")
 
     @cached_property
+    def _features_and_cells(self) -> tuple[Features, list[Any]]:
+        return describe_for_encoding(self.table)
+
+    @property
     def _features(self) -> Features:
         """All of the table's columns and categories, which stay here."""
-        return describe_features(self.table)
+        return self._features_and_cells[0]
+
+    def _encoded(self, features: Features) -> Array:
+        """The table under its own `features`, with all of their categories or some."""
+        cells = self._features_and_cells[1]
+        return (
+            encode_columns(features, cells, len(self.table))
+            if cells
+            else encode(features, self.table)
+        )
 
     @cached_property
     def _values(self) -> Array:
-        return encode(self._features, self.table)
+        return self._encoded(self._features)
 
     def _screen(self, people: Array | None) -> dict[int, Finding]:
         """What each column looks like that is no plain feature, by its index."""
@@ -151,7 +165,7 @@ class SiteTable:
     def described_values(self) -> Array:
         """The rows, encoded by `described`."""
         same = self.described == self._features
-        return self._values if same else encode(self.described, self.table)
+        return self._values if same else self._encoded(self.described)
 
     def _follow_up(self, task: type[Task]) -> FollowUp:
         if self.people is None or not self.policy.screens:
