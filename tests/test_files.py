@@ -252,6 +252,12 @@ def test_a_zone_named_by_its_offset_is_ahead_of_utc(read, day):
     assert times.dt.strftime("%H:%M").tolist() == [*["08:30"] * 4, "16:00", "10:30"]
 
 
+def test_a_missing_marker_matches_its_value_however_that_is_written(read):
+    text = 'a,b,c\n"9,999",1900-01-01 00:00:00,01/02/1900\n1.5,2020-01-05 10:00:00,25/03/2020\n'
+    table = read(text, missing=["a=9999", "b=1900-01-01", "c=1900-02-01"])
+    assert table.X.isna().to_numpy().tolist() == [[True] * 3, [False] * 3]
+
+
 def test_a_missing_marker_may_be_a_limit(read):
     table = read("a,age>=65\n<=5,9\n>=90,1\n7,0\n", missing=["a=<=5", ">=90", "age>=65=9"])
     np.testing.assert_array_equal(table.X, [[np.nan, np.nan], [np.nan, 1], [7, 0]])

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from drf_flower.table.reading import Kind, Reading
+from drf_flower.table.reading import Kind
 from drf_flower.table.spelling import FRACTION, TRUTHS, composed, plain_spelling
 
 _SPREADSHEET_ERRORS = [
@@ -328,12 +328,12 @@ def _matches(text: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
     return pc.match_substring_regex(text, f"^({pattern})$")
 
 
-def encoded_markers(reading: Reading, name: str, kind: str) -> list[float]:
-    """The missing markers that `reading` gives the column `name`, as encoded values.
+def encoded_markers(markers: Iterable[str], kind: str, order: str | None) -> list[float]:
+    """The missing `markers` of a column as encoded values.
 
-    `kind` is "number" or "date".
+    `kind` is "number" or "date". `order` is that of day and month, if it is known.
     """
-    texts = pa.chunked_array([list(map(loose_spelling, reading.markers(name)))])
+    texts = pa.chunked_array([list(map(loose_spelling, markers))])
     if kind == "number":
         return list(to_numbers(texts, ".", False))
-    return list(to_days(to_dates(texts, reading.dates or "dmy")))
+    return list(to_days(to_dates(texts, order or "dmy")))

@@ -140,11 +140,20 @@ class ColumnReader:
         unreadable = ~np.isfinite(values) & ~text.is_null(nan_is_null=True).to_numpy()
         if self._forced_number and self.kind == "number":
             self.n_unreadable += int(unreadable.sum())
-            return np.where(unreadable, np.nan, values)
-        if unreadable.any():
+            values = np.where(unreadable, np.nan, values)
+        elif unreadable.any():
             row = int(unreadable.argmax())
             raise self._misfit(str(text[row].as_py())[:40], block.positions[row])
-        return values
+        return self._without_markers(values)
+
+    def _without_markers(self, values: Any) -> Any:
+        """A marker stands for its value however that is written: 9999 matches 9,999."""
+        if not self._markers:
+            return values
+        is_date = self.kind == "date"
+        markers = cells.encoded_markers(self._markers, "date" if is_date else "number", self.style)
+        marked = np.isin(cells.to_days(values) if is_date else values, markers)
+        return np.where(marked, np.datetime64("NaT", "us") if is_date else np.nan, values)
 
     def _declared_order(self, block: Block) -> list[str]:
         raw = block.columns[self.index]

@@ -129,7 +129,7 @@ class Features(
         from drf_flower.table.cells import encoded_markers  # brings in pandas, which is slow
 
         return {
-            at: encoded_markers(self.reading, column.name, column.kind)
+            at: encoded_markers(self.reading.markers(column.name), column.kind, self.reading.dates)
             for at, column in enumerate(self.columns)
             if column.kind != "category" and self.reading.markers(column.name)
         }
