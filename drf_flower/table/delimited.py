@@ -89,10 +89,12 @@ class TextSource(Source):
         with self._open() as file:
             done = sum(1 for _ in islice(file, self.header_end))
             while text := file.read(size) + file.readline():
-                lines = text.count("\n") + (not text.endswith("\n"))
-                columns = self._parse_regular(text, lines, numbers)
+                owned = pa.scalar(text, pa.large_string()).as_buffer()
+                lines = int(np.count_nonzero(np.frombuffer(owned, np.uint8) == ord("\n")))
+                lines += not text.endswith("\n")
+                columns = self._parse_regular(text, owned, lines, numbers)
                 if numbers and not columns:
-                    columns = self._parse_regular(text, lines, ())
+                    columns = self._parse_regular(text, owned, lines, ())
                 if columns:
                     block = Block(columns, np.arange(done + 1, done + lines + 1))
                     done += lines
@@ -101,15 +103,19 @@ class TextSource(Source):
                     block, done = self._parse_untidy(chain(io.StringIO(text), file), done, lines)
                 yield layout.without_totals(block, self.unit) if len(text) < size else block
 
-    def _parse_regular(self, text: str, lines: int, numbers: Collection[int]) -> list[pa.Array]:
-        """The columns, at native speed, if each line is one row of data; otherwise nothing."""
+    def _parse_regular(
+        self, text: str, owned: pa.Buffer, lines: int, numbers: Collection[int]
+    ) -> list[pa.Array]:
+        """The columns, at native speed, if each line is one row of data; otherwise nothing.
+
+        `owned` is the `text` in Arrow's own memory.
+        """
         last_line = text[text.rfind("\n", 0, -1) + 1 :]
         if '"' in text and (last_line.count('"') % 2 or f'{self.separator} "' in text):
             return []
         types = {
             str(i): pa.float64() if i in numbers else pa.string() for i in range(len(self.names))
         }
-        owned = pa.scalar(text, pa.large_string()).as_buffer()
         with suppress(pa.ArrowInvalid):
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(owned),
