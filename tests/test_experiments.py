@@ -140,6 +140,7 @@ def test_exp3_takes_the_best_settings_of_exp1(wine, tmp_path):
     results, model = outcome(exp3.compare_methods, 2, tmp_path, **wine | changes)
     assert results.methods["all"].trees == 2 * best["n_estimators"]
     assert model.combiner == best["voting"]
+    assert results.methods.keys().isdisjoint({"joint", "refit"})
 
 
 def test_exp2_shows_that_a_slice_generalises_badly(wine, tmp_path):

@@ -50,6 +50,7 @@ def study_of(config: Mapping[str, Any]) -> tuple[Study, dict[str, Any]]:
     given = from_config(config, [*READING, *TRAINING, *DIVISION, *_PASSED_ON, "data", "out"])
     take(given, ("out", "tuned"))
     options = take(given, _PASSED_ON)
+    given.setdefault("methods", ["rf_s_dts_wa"])  # a policy, so that "" adds nothing to exp3
     files = [Path(given.pop("data"))] if "data" in given else []
     return Study.from_options(given, files), options
 
