@@ -67,7 +67,8 @@ def with_options(
 
 def _collect_garbage_seldom() -> None:
     """Imports make many objects that are never garbage, and going over them slows a short run."""
-    gc.set_threshold(100_000)
+    # Only full passes are put off. Young garbage can hold large messages, and goes as usual.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)  # which spares a last pass at exit
 
 

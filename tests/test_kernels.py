@@ -373,7 +373,7 @@ def test_a_sample_counts_each_row_as_often_as_it_is_drawn(seed, choices, n_draws
         max_samples=n_draws, class_weight="balanced_subsample" if balanced else None
     )
     sampling, sample = plan_sampling("abc", labels, weights, growth, 5), np.empty(60, np.int64)
-    draw_samples(sampling, np.array([seed]), np.empty(3, np.int64), sample[None])
+    draw_samples(sampling, sampling.guide(), np.array([seed]), np.empty(3, np.int64), sample[None])
     assert np.array_equal(sample, labels * 2**32 + counts)
 
 

@@ -222,18 +222,15 @@ def _find_split(
         first_lane, stop_lane = data.lane_start[feature], data.lane_start[feature + 1]
         if wide is not None and wide_pays(wide, feature, node):
             codes, n_bins = wide.codes[wide.places[feature]], wide.n_bins[wide.places[feature]]
-            n_items, stop_lane = sorted_wide_items(space, search, node, codes, n_bins, rows), 0
+            n_items = sorted_wide_items(space, search, node, codes, n_bins, rows)
+            stop_lane = first_lane  # so that no lane is searched below
             if n_items:
                 varies = True
                 gain, below, above, side = best_cut(search, node, limits, n_items, n_bins, best)
                 if below >= 0:
                     index, best_below, best_above = cut_in_lane(below, above, n_bins)
-                    best, best_feature, best_lane, best_side = (
-                        gain,
-                        feature,
-                        first_lane + index,
-                        side,
-                    )
+                    best, best_feature = gain, feature
+                    best_lane, best_side = first_lane + index, side
         for index in range(first_lane, stop_lane):
             n_items = sorted_items(data, lists, space, search, node, index, rows)
             if n_items:

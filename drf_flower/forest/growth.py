@@ -133,14 +133,13 @@ def grow_trees(
     order = feature_order(schema)
     rules = growth.with_floor(leaf_floor, len(sampling.rows)).rules(len(sampling.rows), len(order))
     data = TrainingSet(table.codes, table.bins.lane_start, table.bins.lane_bins, amounts, order)
-    constrained, wide = growth.needs_constraints, table.wide
+    constrained, wide, guide = growth.needs_constraints, table.wide, sampling.guide()
     n_codes = int(wide.n_bins.max()) + 1 if wide else LANE_SIZE
     # Constraints follow from one tree's sample.
     at_once = 1 if constrained else max(1, _BATCH_ROWS // (n_rows + len(order)))
     n_trees, n_threads = len(indices), count_threads(n_jobs)
-    n_batches = min(
-        n_threads * -(-n_trees // (at_once * n_threads)), n_trees
-    )  # so all end together
+    # As many batches for each thread, so that all end together.
+    n_batches = min(n_threads * -(-n_trees // (at_once * n_threads)), n_trees)
 
     def new_grower() -> Callable[[int], _GrownTrees]:
         space = new_workspace(n_rows, len(order), schema.width, n_codes)
@@ -154,7 +153,7 @@ def grow_trees(
             first, stop = n_trees * number // n_batches, n_trees * (number + 1) // n_batches
             chosen = list(map(int, indices[first:stop]))
             rows_seeds = [derive_seed("rows", seed, site, at, secret=secret) for at in chosen]
-            draw_samples(sampling, np.array(rows_seeds), class_totals, batch.samples)
+            draw_samples(sampling, guide, np.array(rows_seeds), class_totals, batch.samples)
             features_seeds = np.array([derive_seed("features", seed, site, at) for at in chosen])
             constraints = growth.constraints(batch.samples[0], len(order)) if constrained else None
             grow_batch(data, lists, wide, rules, constraints, features_seeds, space, search, batch)

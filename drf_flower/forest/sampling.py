@@ -32,10 +32,18 @@ class Sampling(NamedTuple):
     n_draws: int  # 0 without a bootstrap
     rows: Array  # those that can be drawn
     cumulative: Array  # the running sum of their weights; empty if all are equal
-    guide: Array  # for each of some equal stretches of that sum, the first place that reaches it
     balances: bool  # whether each sample is reweighted so that its classes weigh the same
     min_rows: int
     weight: float  # of a whole sample: its draws, or its rows' weights before any scaling
+
+    def guide(self) -> Array:
+        """For equal stretches of `cumulative`, the first place that reaches into each.
+
+        A weighted draw starts its search there, and ends it a step or two later.
+        """
+        n_stretches = 2 ** len(self.cumulative).bit_length()  # a power of two has exact ends
+        points = np.arange(n_stretches) / n_stretches * self.cumulative[-1:]
+        return np.asarray(self.cumulative[:-1].searchsorted(points, "right"), np.uint32)
 
 
 def checked_weights(sample_weight: Any, n_rows: int) -> Array:
@@ -83,18 +91,13 @@ def plan_sampling(
     rows = np.flatnonzero(weights)
     if len(rows) < leaf_floor:
         raise ValueError("too few rows have a weight above zero to grow a tree")
-    n_draws, cumulative, guide, start = 0, np.empty(0), np.empty(0, np.uint32), labels << 32
+    n_draws, cumulative, start = 0, np.empty(0), labels << 32
     if growth.bootstrap:
         n_draws = growth.max_samples if isinstance(growth.max_samples, int) else len(rows)
         if isinstance(growth.max_samples, float):
             n_draws = min(max(int(growth.max_samples * len(rows)), 1), MAX_ROWS)
         if np.ptp(weights[rows]):
             cumulative = np.cumsum(weights[rows])
-            n_stretches = (
-                2 ** len(rows).bit_length()
-            )  # a power of two, so that their ends are exact
-            points = np.arange(n_stretches) / n_stretches * cumulative[-1]
-            guide = cumulative[:-1].searchsorted(points, "right").astype(np.uint32)
     else:
         if (weights % 1).any() or weights.sum() > _TOTAL_WEIGHT:
             weights = np.ceil(weights * (_TOTAL_WEIGHT / weights.sum()))
@@ -102,12 +105,12 @@ def plan_sampling(
     with np.errstate(over="ignore"):
         weight = float(n_draws or given.sum())
     return Sampling(
-        start, n_draws, rows.astype(np.uint32), cumulative, guide, per_sample, leaf_floor, weight
+        start, n_draws, rows.astype(np.uint32), cumulative, per_sample, leaf_floor, weight
     )
 
 
 @inlined_early
-def _draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) -> None:
+def _draw_sample(sampling: Sampling, guide: Array, seed: int, totals: Array, sample: Array) -> None:
     rows, cumulative = sampling.rows, sampling.cumulative
     for row in range(len(sample)):
         sample[row] = sampling.start[row]
@@ -118,7 +121,7 @@ def _draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) ->
         at = random_below(seed, draw, len(rows))
         if len(cumulative):  # find the row whose weight covers a random point
             point = random_below(seed, draw, 2**53) * 2.0**-53 * cumulative[-1]
-            at = signed(sampling.guide[unsigned(random_below(seed, draw, len(sampling.guide)))])
+            at = signed(guide[unsigned(random_below(seed, draw, len(guide)))])
             while at < len(rows) - 1 and cumulative[unsigned(at)] <= point:
                 at += 1
         row = rows[unsigned(at)] if len(rows) < len(sample) else unsigned(at)
@@ -144,10 +147,12 @@ def _draw_sample(sampling: Sampling, seed: int, totals: Array, sample: Array) ->
 
 
 @kernel
-def draw_samples(sampling: Sampling, seeds: Array, totals: Array, samples: Array) -> None:
+def draw_samples(
+    sampling: Sampling, guide: Array, seeds: Array, totals: Array, samples: Array
+) -> None:
     """Fill a row of `samples` with `sampling`'s draw for each of `seeds`.
 
-    `totals` is scratch, with an int64 for each class.
+    `guide` is its own. `totals` is scratch, with an int64 for each class.
     """
     for tree in range(len(seeds)):
-        _draw_sample(sampling, seeds[tree], totals, samples[tree])
+        _draw_sample(sampling, guide, seeds[tree], totals, samples[tree])

@@ -52,7 +52,7 @@ class TreeRecord(NamedTuple):
         if not self.sampling.n_draws:
             start[self.sampling.rows] = 1
         sampling, draws = self.sampling._replace(start=start, balances=False), np.empty_like(start)
-        draw_samples(sampling, np.array([self.rows_seed]), _NOTHING, draws[None])
+        draw_samples(sampling, sampling.guide(), np.array([self.rows_seed]), _NOTHING, draws[None])
         return draws
 
 
