@@ -47,6 +47,11 @@ class Bins(NamedTuple):
         """How many codes each lane uses, apart from MISSING."""
         return np.asarray((self.edges == np.inf).argmax(axis=1) + 1)
 
+    @property
+    def n_edges(self) -> Array:
+        """How many edges each feature has, in all its lanes."""
+        return np.bincount(self.lane_features, self.lane_bins - 1).astype(np.int64)
+
 
 def empty_bins(schema: Schema, max_bins: int | None = None) -> Bins:
     """Bins with no edges yet, and enough lanes for up to `max_bins` bins in each feature.

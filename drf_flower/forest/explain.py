@@ -111,7 +111,6 @@ def _link(forest: Forest, outputs: range, unit: float) -> shapley.LinkedTrees:
     amounts = votes.amounts / np.take(forest.vote_scale, bands)
     codes, roots = trees.nodes, starts_of(trees.sizes)[:-1]
     numbers = np.arange(len(trees))
-    tree_of_node = np.repeat(numbers, trees.sizes)
     is_split = codes > 0
     splits_before = starts_of(is_split)
 
@@ -119,7 +118,7 @@ def _link(forest: Forest, outputs: range, unit: float) -> shapley.LinkedTrees:
     starts, stops = votes.starts[cast], votes.starts[cast + 1]
     kept = (columns >= outputs.start) & (columns < outputs.stop) & (amounts != 0)
     kept_before = starts_of(kept)
-    first = np.where(is_split, 2 * splits_before[:-1] + tree_of_node + 1, kept_before[starts])
+    first = np.where(is_split, trees.left_children(), kept_before[starts])
     n_entries = np.where(is_split, 1, kept_before[stops] - kept_before[starts])
 
     # In breadth-first order, a level ends after the children of all the splits above it.

@@ -108,7 +108,8 @@ class TablePredictor(NamedTuple):
 
         trees = self.forest.trees
         starts, parents = starts_of(trees.sizes), trees.parents()
-        nodes = (leaves := self.leaves(X)).ravel() + np.tile(starts[:-1], len(leaves))
+        leaves = self.leaves(X) + starts[:-1]
+        nodes = leaves.ravel()
         path_starts = starts_of(trees.depths()[nodes] + 1)
         passed = np.empty(path_starts[-1], np.int32 if len(parents) < 2**31 else np.int64)
         for first in range(0, len(nodes), _PATHS_AT_ONCE):

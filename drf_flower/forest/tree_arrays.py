@@ -39,7 +39,7 @@ class TreeArrays:
         codes, is_split = trees.nodes.astype(np.int64), trees.nodes > 0
         self.node_count, self.n_leaves = len(codes), int(trees.leaf_counts[0])
         self.n_features, self.n_classes = len(forest.schema.columns), np.array([width])
-        self.children_left = np.where(is_split, 2 * is_split.cumsum() - 1, _NO_CHILD)
+        self.children_left = np.where(is_split, trees.left_children(), _NO_CHILD)
         self.children_right = np.where(is_split, self.children_left + 1, _NO_CHILD)
         cuts = np.where(is_split, (codes - 1) >> 1, -1)
         self.feature = np.append(trees.cut_features, _NO_CUT)[cuts]

@@ -155,12 +155,16 @@ class Trees(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
         parents[parents == 0] = np.repeat(np.flatnonzero(self.nodes > 0), 2)
         return parents
 
+    def left_children(self) -> Array:
+        """By node, the index in `nodes` of a split's left child. A leaf's item means nothing."""
+        # Before a split's children come all earlier splits' children, and the roots so far.
+        trees = np.repeat(np.arange(len(self)), self.sizes)
+        return np.asarray(2 * np.cumsum(self.nodes > 0) - 1 + trees)
+
     def depths(self) -> Array:
         """By node, how many splits lie above it."""
         is_split, depths = self.nodes > 0, np.zeros(len(self.nodes), np.int32)
-        # Before a split's children come all earlier splits' children, and the roots so far.
-        left = 2 * is_split.cumsum() - 1 + np.repeat(np.arange(len(self)), self.sizes)
-        level, depth = starts_of(self.sizes)[:-1], 0
+        left, level, depth = self.left_children(), starts_of(self.sizes)[:-1], 0
         while len(level := left[level[is_split[level]]]):
             level, depth = np.append(level, level + 1), depth + 1
             depths[level] = depth

@@ -27,7 +27,7 @@ class WideCodes(NamedTuple):
 
 def widen(bins: Bins, codes: Array, width: int) -> WideCodes | None:
     """The wide codes for a table's `codes` under its `bins`, if a node has `width` channels."""
-    n_edges = np.bincount(bins.lane_features, bins.lane_bins - 1).astype(np.int64)
+    n_edges = bins.n_edges
     is_wide = (n_edges > (_FEWEST_LANES - 1) * EDGES_PER_LANE) & (n_edges * width <= _MOST_CELLS)
     if not is_wide.any():
         return None

@@ -219,7 +219,7 @@ class Coding(msgspec.Struct, frozen=True, eq=False, dict=True):
                 lows, highs, counts = cells.of_column(at)
             lanes = bins.edges[bins.lane_start[at] : bins.lane_start[at + 1]]
             place_round_edges(lows, highs, counts, plan.leaf_floor, plan.tree.max_bins, lanes)
-        n_edges, order = np.bincount(bins.lane_features, bins.lane_bins - 1), feature_order(schema)
+        n_edges, order = bins.n_edges, feature_order(schema)
         varying = order[(n_edges + census.has_missing)[order] > 0]
         by_feature = varying, bins.lane_start, n_edges, census.has_missing, bins.lane_features
         features = Features(*(array.astype(np.int32) for array in by_feature))
